@@ -11,7 +11,7 @@ PACKAGE = Path(tlpool.__file__).parent
 # From the top. Whatever is not named is plain data and logic, at the bottom.
 LAYERS = [
     {"cli", "__main__"},
-    {"tune", "checkup"},
+    {"tune", "checkup", "upkeep"},
     {"checking", "sources", "launch", "recorder"},
     {"pool"},
     {"dispatcher", "ledger"},

@@ -1,7 +1,7 @@
-"""What makes a cache entry whole: a kernel's folder, or a device binary's.
+"""What makes a cache entry whole: a kernel's folder, a tuning result's, or a device binary's.
 
-Entries are told apart by their shape. Older ones have no index of hashes, and their device binary
-is a lone file, which is read as an entry of one file.
+Entries are told apart by their shape. Tuning results and older entries have no index of hashes. An older
+device binary is a lone file, which is read as an entry of one file.
 """
 
 import hashlib
@@ -13,15 +13,23 @@ from typing import Any
 from tlpool.messages import Entry
 
 BINARIES = "cuda-binaries"
+TUNED = "autotuner"
 _MANIFEST = "manifest.json"
 _METADATA = "metadata.json"
 _STEMS = ("device_kernel", "host_kernel", "params")  # CuTeDSL's sources end in .py, the others' in .cu
 _UNINDEXED_PARAMS = "params.pkl"
+_RESULT_FILES = ("best_config.json", "function.pkl", "latency.json")
+_EXTRA_STEMS = ("resource_usage", "best_config", "function", "latency", "out_idx", "tlpool")
+_ELF_MAGIC = b"\x7fELF"
 _ELF_TABLES = struct.Struct("<32xQQ6xHHHH2x")  # offsets of the two tables, then their row sizes and counts
 
 
 def is_binary(entry_path: str) -> bool:
-    return PurePosixPath(entry_path).parent.name == BINARIES
+    return PurePosixPath(entry_path).parent.name.endswith("-binaries")  # each kind of device has a folder
+
+
+def is_tuned(entry_path: str) -> bool:
+    return PurePosixPath(entry_path).parent.name == TUNED
 
 
 def is_lone_file(entry_path: str) -> bool:
@@ -53,7 +61,7 @@ def damage(entry: Entry) -> str | None:
                 return f"{name} is missing"
             if _fingerprint(entry.files[name]) != {"sha256": recorded["sha256"], "size": recorded["size"]}:
                 return f"{name} does not match its recorded size and hash"
-    except (ValueError, LookupError, TypeError, AttributeError):
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         return f"{index} cannot be understood"
     if index == _MANIFEST:
         for stem in _STEMS:
@@ -61,6 +69,10 @@ def damage(entry: Entry) -> str | None:
                 return f"{stem} is missing"
         if len(listed) <= len(_STEMS):
             return "the kernel's library is missing"
+    for name in entry.files.keys() - listed.keys():  # CuTeDSL adds its cubin at the first launch
+        data = entry.files[name]
+        if name == "kernel.cubin" and _ELF_MAGIC.startswith(data[:4]) and not _is_whole_elf(data):
+            return f"{name} is cut short"
     return None
 
 
@@ -79,31 +91,50 @@ def binary_name(entry: Entry) -> str:
     return next((name for name in entry.files if name.startswith("kernel.")), "kernel.cubin")
 
 
+def has_manifest(entry: Entry) -> bool:
+    return _MANIFEST in entry.files
+
+
 def _is_unindexed(entry: Entry) -> bool:
+    if is_tuned(entry.path):
+        return True
     return is_lone_file(entry.path) or (_UNINDEXED_PARAMS in entry.files and _MANIFEST not in entry.files)
 
 
 def _unindexed_damage(entry: Entry) -> str | None:
     """With no hashes to go by, only a file that is missing or cut short can be told."""
+    for name in _RESULT_FILES if is_tuned(entry.path) else ():
+        if name not in entry.files:
+            return f"{name} is missing"
     if not is_binary(entry.path):
         stems = {PurePosixPath(name).stem for name in entry.files}
         for stem in _STEMS:
             if stem not in stems:
                 return f"{stem} is missing"
-        if not stems - {*_STEMS, "resource_usage"}:
+        if not stems - {*_STEMS, *_EXTRA_STEMS}:
             return "the kernel's library is missing"
     for name, data in entry.files.items():
         if name.endswith((".so", ".cubin")):
             whole = _is_whole_elf(data)
+        elif name.endswith(".json"):
+            whole = _is_json(data)
         else:
-            whole = data.endswith(b".") if name == _UNINDEXED_PARAMS else bool(data)  # a pickle ends so
+            whole = data.endswith(b".") if name.endswith(".pkl") else bool(data)  # a pickle ends so
         if not whole:
             return f"{name} is cut short"
     return None
 
 
+def _is_json(data: bytes) -> bool:
+    try:
+        json.loads(data)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
 def _is_whole_elf(data: bytes) -> bool:
-    if len(data) < _ELF_TABLES.size or not data.startswith(b"\x7fELF"):
+    if len(data) < _ELF_TABLES.size or not data.startswith(_ELF_MAGIC):
         return False
     segments, sections, segment_size, segment_count, section_size, section_count = _ELF_TABLES.unpack_from(
         data

@@ -1,7 +1,7 @@
 """Whether TileLang would find a request in a cache, and if not, why. Nothing is written."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from tlpool import differences
@@ -20,6 +20,7 @@ _ALIAS_MISSING = (
 class Finding:
     status: Literal["hit", "miss", "damaged", "failed"]
     reasons: tuple[str, ...] = ()
+    keys: tuple[str, ...] = ()  # all that were looked up, if the request has several or is known by another
 
     def describe(self, label: str) -> str:
         lines = [line for reason in self.reasons for line in reason.splitlines()]
@@ -39,7 +40,7 @@ class Lookup:
         for alias in request.alias_entries:
             if finding.status == "hit":
                 finding = self._entry(alias) or Finding("miss", (_ALIAS_MISSING,))
-        return finding
+        return replace(finding, keys=(request.key, *request.aliases))
 
     def without_key(self, request: Request) -> Finding:
         """For a request whose key is not known: an entry that differs from it in nothing is its own."""

@@ -6,7 +6,6 @@ TileLang never reads these files. One that is lost or damaged is written again b
 import contextlib
 import os
 from collections.abc import Iterator
-from pathlib import Path
 
 import msgspec
 
@@ -14,6 +13,7 @@ from tlpool.cache.store import OWN_FOLDER, Cache, CacheError
 from tlpool.request import Request, Usage
 
 FORMAT_VERSION = 1
+FOLDER = f"{OWN_FOLDER}/notes-v{FORMAT_VERSION}"
 
 
 class Note(msgspec.Struct, frozen=True):
@@ -23,12 +23,18 @@ class Note(msgspec.Struct, frozen=True):
     usage: Usage = Usage()
 
 
+def decode(data: bytes) -> Note | None:
+    try:
+        return msgspec.msgpack.decode(data, type=Note)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return None
+
+
 def read(cache: Cache, key: str) -> Note | None:
     for root in cache.roots:
-        try:
-            return msgspec.msgpack.decode(_file(root, key).read_bytes(), type=Note)
-        except (OSError, msgspec.DecodeError):
-            continue
+        with contextlib.suppress(OSError):
+            if note := decode((root / FOLDER / key).read_bytes()):
+                return note
     return None
 
 
@@ -36,23 +42,24 @@ def read_all(cache: Cache) -> Iterator[Note]:
     keys: set[str] = set()
     for root in cache.roots:
         with contextlib.suppress(OSError):
-            keys.update(os.listdir(_file(root, "")))
+            keys.update(os.listdir(root / FOLDER))
     return filter(None, (read(cache, key) for key in sorted(keys)))
 
 
 def write(cache: Cache, note: Note) -> None:
-    file = _file(cache.root, note.request.key)
+    put(cache, f"{FOLDER}/{note.request.key}", msgspec.msgpack.encode(note))
+
+
+def put(cache: Cache, path: str, data: bytes) -> None:
+    """Make one of tlpool's own files appear in one step."""
+    file = cache.root / path
     try:
         cache.make_folder(file.parent)
         with cache.staging() as folder:
             staged = folder / file.name
-            staged.write_bytes(msgspec.msgpack.encode(note))
+            staged.write_bytes(data)
             if cache.is_shared():
                 staged.chmod(0o644)
             staged.replace(file)
     except OSError as error:
         raise CacheError(f"The cache {cache.root} cannot be written: {error.strerror}.") from None
-
-
-def _file(root: Path, key: str) -> Path:
-    return root / OWN_FOLDER / f"notes-v{FORMAT_VERSION}" / key

@@ -1,0 +1,191 @@
+"""What a cache holds. Only paths of a known shape count, so nothing else in a root is ever touched."""
+
+import enum
+import os
+import re
+import stat
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+import msgspec
+
+from tlpool.cache import entries, notes
+from tlpool.cache.store import OWN_FOLDER, Cache, CacheError
+from tlpool.errors import SetupError
+from tlpool.messages import Entry
+
+PRUNED = ".pruned-"  # starts the name of an entry that is being deleted
+_THREADS = 4
+
+
+class Kind(enum.Enum):
+    """Each with its name for one, and for several."""
+
+    KERNEL = "kernel", "kernels"
+    TUNED = "tuning result", "tuning results"
+    TRIAL = "saved trial", "saved trials"
+    BINARY = "device binary", "device binaries"
+    NOTE = "note", "notes"
+    DAMAGED = "entry set aside", "entries set aside"
+    UNFINISHED = "unfinished write", "unfinished writes"
+
+    def count(self, number: int) -> str:
+        return f"{number:,} {self.value[number != 1]}"
+
+
+OWN_FILES = (Kind.NOTE, Kind.TRIAL)
+LEFTOVERS = (Kind.DAMAGED, Kind.UNFINISHED)
+
+_NAME, _KEY = r"\w[\w.-]{0,99}", "[0-9a-f]{64}"
+_VERSION = rf"(?!{OWN_FOLDER}/){_NAME}"
+# A kind, a glob for the folders that hold it, and its paths.
+_PLACES = [
+    (kind, folders, re.compile(pattern, re.ASCII))
+    for kind, folders, pattern in (
+        (Kind.KERNEL, "*/*/kernels", rf"{_VERSION}/{_NAME}/kernels/{_KEY}"),
+        (Kind.TUNED, f"*/*/{entries.TUNED}", rf"{_VERSION}/{_NAME}/{entries.TUNED}/{_KEY}"),
+        (Kind.BINARY, "*/*-binaries", rf"{_VERSION}/\w{{1,20}}-binaries/{_KEY}(\.\w{{1,20}})?"),
+        (Kind.NOTE, notes.FOLDER, rf"{notes.FOLDER}/{_KEY}"),
+        (Kind.TRIAL, f"{OWN_FOLDER}/trials-v*", rf"{OWN_FOLDER}/trials-v\d{{1,9}}/{_KEY}\.json"),
+        (Kind.DAMAGED, f"{OWN_FOLDER}/damaged", rf"[^/]+/[^/]+/{_KEY}\.[\w.]+"),
+        (Kind.UNFINISHED, f"{OWN_FOLDER}/staging", r"[^/]+/[^/]+/[0-9a-f]{32}"),
+        (Kind.UNFINISHED, "*/*/.staging", rf"[^/]+/[^/]+/\.staging/{_KEY}_\w+"),
+        (Kind.UNFINISHED, "*/.staging/*-binaries", rf"[^/]+/\.staging/[^/]+/{_KEY}\.[\w.]+"),
+    )
+]
+_BEING_DELETED = re.compile(rf"{re.escape(PRUNED)}[0-9a-f]{{32}}")
+
+_T = TypeVar("_T")
+_R = TypeVar("_R")
+
+
+class Item(NamedTuple):
+    kind: Kind
+    root: Path
+    path: str  # relative to the root
+    size: int
+    written: float
+
+    @property
+    def key(self) -> str:
+        return self.path.rpartition("/")[2]
+
+    @property
+    def location(self) -> Path:
+        return self.root / self.path
+
+
+class _Trial(msgspec.Struct):
+    results: dict[str, msgspec.Raw]  # by kernel key
+
+
+def kind_of(path: str) -> Kind | None:
+    """None for a path that is no part of a cache's contents."""
+    fitting = (kind for kind, _, pattern in _PLACES if kind not in LEFTOVERS and pattern.fullmatch(path))
+    return next(fitting, None)
+
+
+def scan(cache: Cache) -> list[Item]:
+    """Root by root. An entry that is in two roots comes twice."""
+    roots = [root for root in dict.fromkeys(cache.roots) if os.path.isdir(root)]
+    if not roots:
+        raise SetupError(
+            f"There is no cache at {' or '.join(map(str, cache.roots))}. "
+            "Name one with --cache-dir or TILELANG_CACHE_DIR."
+        )
+    try:
+        return [item for root in roots for item in _scan(root)]
+    except OSError as error:
+        raise SetupError(f"{error.filename} cannot be read: {error.strerror}.") from None
+
+
+def read(item: Item) -> Entry | None:
+    """None if it has gone since the scan. One of tlpool's own files is an entry of one file."""
+    try:
+        if item.kind in OWN_FILES:
+            return Entry(item.path, {item.key: item.location.read_bytes()} if item.location.is_file() else {})
+        if not (Path.is_file if entries.is_lone_file(item.path) else Path.is_dir)(item.location):
+            return Entry(item.path, {})
+        files = entries.read(item.root, item.path).files
+        return Entry(item.path, {name: data for name, data in files.items() if not name.startswith(".")})
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        raise CacheError(f"{item.location} cannot be read: {error.strerror}.") from None
+
+
+def examine(item: Item) -> tuple[Entry | None, str | None]:
+    """The item's files if it is whole, else what is wrong with it. Neither if it has gone."""
+    for _ in range(2):  # one that is pruned or replaced in mid-read only looks damaged
+        entry = read(item)
+        if entry is None or not os.path.lexists(item.location):
+            return None, None
+        if (problem := damage(item.kind, entry)) is None:
+            return entry, None
+    return None, problem
+
+
+def damage(kind: Kind, entry: Entry) -> str | None:
+    if not entry.files:
+        return "it is empty, or the wrong kind of file"
+    if kind not in OWN_FILES:
+        return entries.damage(entry)
+    key = entry.path.rpartition("/")[2]
+    data = entry.files[key] if entry.files.keys() == {key} else b""
+    if kind is Kind.TRIAL:
+        return None if trial_keys(data) else "it cannot be understood"
+    if (note := notes.decode(data)) is None:
+        return "it cannot be understood"
+    request = note.request
+    paths = (request.entry, *request.alias_entries)
+    if request.key != key or not paths[0].endswith(key) or any(kind_of(p) is not Kind.KERNEL for p in paths):
+        return "it is about another entry"
+    return None
+
+
+def trial_keys(data: bytes) -> set[str]:
+    """The kernels that a saved trial is about."""
+    try:
+        return set(msgspec.json.decode(data, type=_Trial).results)
+    except (ValueError, msgspec.DecodeError, RecursionError):
+        return set()
+
+
+def in_threads(work: Callable[[_T], _R], tasks: Iterable[_T]) -> Iterator[_R]:
+    """In order, and unlike `Executor.map` with only a few tasks in memory."""
+    with ThreadPoolExecutor(_THREADS) as threads:
+        pending: deque[Future[_R]] = deque()
+        for task in tasks:
+            pending.append(threads.submit(work, task))
+            if len(pending) > _THREADS:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+
+
+def _scan(root: Path) -> Iterator[Item]:
+    os.listdir(root)  # a glob would take a root that may not be read for an empty one
+    for kind, folders, pattern in _PLACES:
+        for folder in sorted(filter(Path.is_dir, root.glob(folders))):
+            prefix = folder.relative_to(root).as_posix()
+            for name in sorted(os.listdir(folder)):
+                path, deleted = f"{prefix}/{name}", _BEING_DELETED.fullmatch(name)
+                if deleted or pattern.fullmatch(path):
+                    try:
+                        size, written = _measure(f"{folder}/{name}")
+                    except FileNotFoundError:
+                        continue
+                    yield Item(Kind.UNFINISHED if deleted else kind, root, path, size, written)
+
+
+def _measure(path: str) -> tuple[int, float]:
+    status = os.lstat(path)
+    if not stat.S_ISDIR(status.st_mode):
+        return status.st_size, status.st_mtime
+    try:
+        return sum(_measure(f"{path}/{name}")[0] for name in os.listdir(path)), status.st_mtime
+    except OSError:  # reading it will say why
+        return 0, status.st_mtime

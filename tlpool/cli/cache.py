@@ -1,0 +1,267 @@
+"""`tlpool cache`."""
+
+import sys
+import time
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tlpool.cli import options, units
+from tlpool.errors import SetupError
+
+if TYPE_CHECKING:
+    from tlpool.cache.inventory import Item, Kind
+    from tlpool.cache.store import Cache
+
+_MAX_LINES = 20
+
+app = typer.Typer(
+    help="List, verify, prune and move a cache, whoever wrote it.",
+    epilog="Example: tlpool cache pack kernels.tlpack sweep.toml",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+)
+
+
+@app.command(epilog="Example: tlpool cache ls --cache-dir /shared/cache")
+def ls(
+    totals: Annotated[bool, typer.Option("--totals", help="Print the totals only.")] = False,
+    cache_dir: options.CacheDir = None,
+) -> None:
+    """List the kernels and tuning results, oldest first."""
+    cache, items = _scan(cache_dir)
+    if not totals:
+        _table(cache, items)
+    for root in dict.fromkeys(cache.roots):
+        own = [item for item in items if item.root == root]
+        _say(f"{root}: {_total(own) if own else 'empty' if root.is_dir() else 'not there'}")
+
+
+@app.command(epilog="Example: tlpool cache verify --repair")
+def verify(
+    repair: Annotated[
+        bool, typer.Option("--repair", help="Move what is damaged aside, so that it is built again.")
+    ] = False,
+    cache_dir: options.CacheDir = None,
+) -> None:
+    """Check every entry. Exits with 1 if damage remains."""
+    from tlpool.cache import inventory, mending
+
+    cache, items = _scan(cache_dir)
+    items = [item for item in items if item.kind not in inventory.LEFTOVERS]
+    mended = remaining = 0
+    for flaw in mending.verify(cache, items, repair):
+        _say(flaw.message)
+        mended, remaining = mended + flaw.mended, remaining + (not flaw.mended)
+    outcome = [f"{mended:,} moved aside"] * bool(mended) + [f"{remaining:,} not usable"] * bool(remaining)
+    _say(f"Checked {_tally(Counter(item.kind for item in items))}: {', '.join(outcome) or 'all whole'}.")
+    if remaining and not repair:
+        _say("`tlpool cache verify --repair` moves damaged entries aside, so that they are built again.")
+    raise typer.Exit(int(remaining > 0))
+
+
+@app.command(epilog="Example: tlpool cache prune --older-than 30d --max-size 10GB --dry-run")
+def prune(
+    sources: Annotated[
+        list[Path] | None,
+        typer.Argument(metavar="[SOURCE...]", help="Sweep files and recordings, for --not-in."),
+    ] = None,
+    older_than: Annotated[
+        str | None, typer.Option(metavar="AGE", help="Remove what was written longer ago, as in 12h or 30d.")
+    ] = None,
+    max_size: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Remove the oldest until this is left, as in 10GB.")
+    ] = None,
+    not_in: Annotated[
+        bool,
+        typer.Option(
+            "--not-in", help="Remove what the sources do not use. With an age or a size, only so much of it."
+        ),
+    ] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="List what would go, and keep it.")] = False,
+    gpu: options.Gpus = None,
+    cache_dir: options.CacheDir = None,
+    address: options.Address = None,
+    workers: options.Workers = None,
+    timeout: options.Timeout = None,
+) -> None:
+    """Remove entries by age, size or use.
+
+    Leftovers always go: entries that were moved aside, and what killed writers left.
+    """
+    from tlpool import upkeep
+    from tlpool.cache import pruning
+    from tlpool.cache.store import CacheError
+
+    if not_in != bool(sources):
+        raise SetupError("Name the sources to keep after --not-in: tlpool cache prune --not-in sweep.toml")
+    _require_sources(sources, gpu, address, workers, timeout)
+    max_age = None if older_than is None else units.parse_age("--older-than", older_than)
+    limit = None if max_size is None else units.parse_size("--max-size", max_size)
+    cache, items = _scan(cache_dir)
+    keep = None
+    if sources:
+        wanted = upkeep.wanted(cache, items, sources, gpu or (), address, workers, timeout)
+        if wanted.failed:
+            _say(*_first(wanted.failed), "Nothing was removed, since it is not known what these jobs use.")
+            raise typer.Exit(1)
+        keep = wanted.keys
+
+    groups = pruning.choose(cache, items, pruning.Rules(max_age, limit, keep))
+    gone, failures = [], []
+    for group in groups:
+        try:
+            if not dry_run:
+                pruning.remove(group)
+            gone += group
+        except CacheError as error:
+            failures.append(str(error))
+    if dry_run:
+        _table(cache, gone)
+    left = {item for item in items if item.root == cache.root}.difference(gone)
+    _say(*_first(failures), f"{'Would remove' if dry_run else 'Removed'} {_total(gone)}.")
+    _say(f"{cache.root} {'would keep' if dry_run else 'keeps'} {_total(left)}.")
+    if limit is not None and sum(item.size for item in left) > limit and not failures:
+        _say(f"That is over {units.size(limit)}: the rest is in the sources, or may be in use by a build.")
+    if (max_age, limit, keep) == (None,) * 3:
+        _say("To remove kernels, give --older-than, --max-size or --not-in.")
+    raise typer.Exit(int(bool(failures)))
+
+
+@app.command(epilog="Example: tlpool cache pack kernels.tlpack sweep.toml -g H100")
+def pack(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="The bundle to write.")],
+    sources: Annotated[
+        list[Path] | None,
+        typer.Argument(metavar="[SOURCE...]", help="Sweep files and recordings. Default: the whole cache."),
+    ] = None,
+    gpu: options.Gpus = None,
+    cache_dir: options.CacheDir = None,
+    address: options.Address = None,
+    workers: options.Workers = None,
+    timeout: options.Timeout = None,
+) -> None:
+    """Write kernels and tuning results to one file.
+
+    Compiles nothing. Exits with 1 if something had to be left out.
+    """
+    from tlpool import upkeep
+    from tlpool.cache import belonging, bundle, packing
+    from tlpool.cache.inventory import Kind
+
+    _require_sources(sources, gpu, address, workers, timeout)
+    bundle.check_destination(file)
+    cache, items = _scan(cache_dir)
+    absent = []
+    if sources:
+        wanted = upkeep.wanted(cache, items, sources, gpu or (), address, workers, timeout)
+        absent = wanted.failed + wanted.missing
+        # A hit never reads a device binary, and they would double the size.
+        items = [item for item in items if item.kind is not Kind.BINARY]
+        theirs = belonging.split(items, wanted.keys).theirs
+        items = [item for item in items if item in theirs]
+    moved = packing.pack(cache, items, file)
+    _say(f"Packed {_tally(moved.counts)} into {file} ({units.size(file.stat().st_size)}).")
+    _say(*(f"{upkeep.describe(needs)}." for needs in moved.needs))
+    _exit_with(absent + moved.left_out)
+
+
+@app.command(epilog="Example: tlpool cache unpack kernels.tlpack --cache-dir /opt/cache")
+def unpack(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A bundle from `tlpool cache pack`.")],
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Check it, say what it holds and needs, and write nothing.")
+    ] = False,
+    cache_dir: options.CacheDir = None,
+) -> None:
+    """Check a bundle, and add what the cache lacks.
+
+    A bundle holds code that TileLang will run: unpack only one that you trust.
+    """
+    from tlpool import upkeep
+    from tlpool.cache import packing
+    from tlpool.cache.store import Cache, roots_from
+    from tlpool.cli.display import printable
+    from tlpool.compiler import toolchain
+
+    cache = Cache(roots_from(cache_dir))
+    moved = packing.unpack(cache, file, dry_run)
+    _say(f"{'Would add' if dry_run else 'Added'} {_tally(moved.counts)} to {cache.root}.")
+    if moved.present:
+        _say(f"It already had {_tally(moved.present)}.")
+    here = toolchain.describe()
+    for needs in moved.needs:
+        if lacking := " and ".join(upkeep.lacks(here, needs)):
+            warning = f"{upkeep.describe(needs)}. This machine has {lacking}, so it will not use them."
+            print(printable(f"warning: {warning}"), file=sys.stderr)
+        else:
+            _say(f"{upkeep.describe(needs)}.")
+    _exit_with(moved.left_out)
+
+
+def _scan(cache_dir: str | None) -> tuple["Cache", list["Item"]]:
+    from tlpool.cache import inventory
+    from tlpool.cache.store import Cache, roots_from
+
+    cache = Cache(roots_from(cache_dir))
+    return cache, inventory.scan(cache)
+
+
+def _require_sources(sources: Sequence[Path] | None, *flags: object) -> None:
+    if not sources and any(flag not in (None, [], ()) for flag in flags):
+        raise SetupError("--gpu, --address, --workers and --timeout apply to sources, and none is named.")
+
+
+def _table(cache: "Cache", items: Sequence["Item"]) -> None:
+    from tlpool.cache import listing
+    from tlpool.cli import display
+
+    now, columns = time.time(), 6 + (len({item.root for item in items}) > 1)
+    rows = [
+        (
+            kernel,
+            gpu,
+            item.path.partition("/")[0],
+            units.size(item.size),
+            units.age(now - item.written),
+            item.key[:12],
+            item.root,
+        )[:columns]
+        for item, kernel, gpu in listing.rows(cache, sorted(items, key=lambda item: item.written))
+    ]
+    if rows:
+        display.table([("kernel", "GPU", "TileLang", "size", "age", "key", "root")[:columns], *rows])
+        print()
+
+
+def _total(items: Iterable["Item"]) -> str:
+    items = list(items)
+    size = f" ({units.size(sum(item.size for item in items))})" if items else ""
+    return _tally(Counter(item.kind for item in items)) + size
+
+
+def _tally(counts: Mapping["Kind", int]) -> str:
+    from tlpool.cache.inventory import Kind
+
+    return ", ".join(kind.count(counts[kind]) for kind in Kind if counts.get(kind)) or "nothing"
+
+
+def _first(lines: Sequence[str]) -> list[str]:
+    more = len(lines) - _MAX_LINES
+    return [*lines[:_MAX_LINES], *[f"And {more:,} more."] * (more > 0)]
+
+
+def _exit_with(left_out: Sequence[str]) -> None:
+    if left_out:
+        _say("", f"Left out ({len(left_out):,}):", *_first(left_out))
+        raise typer.Exit(1)
+
+
+def _say(*lines: str) -> None:
+    from tlpool.cli.display import printable
+
+    for line in lines:
+        print(printable(line))

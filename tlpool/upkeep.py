@@ -1,0 +1,88 @@
+"""What the cache commands need from outside a cache: the keys of some sources, and this machine's tools."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tlpool import gpus
+from tlpool.cache.bundle import Needs
+from tlpool.cache.inventory import Item, Kind
+from tlpool.cache.store import Cache
+from tlpool.compiler.toolchain import Toolchain
+from tlpool.errors import SetupError
+from tlpool.recording import Recorded
+
+
+@dataclass
+class Wanted:
+    keys: set[str] = field(default_factory=set)
+    missing: list[str] = field(default_factory=list)  # kernels that the cache lacks
+    failed: list[str] = field(default_factory=list)  # jobs whose kernels are not known
+
+
+def wanted(
+    cache: Cache,
+    items: Sequence[Item],
+    paths: Sequence[Path],
+    gpu: Sequence[str],
+    address: str | None,
+    workers: int | None,
+    timeout: float | None,
+) -> Wanted:
+    """A recording's keys count both as they were recorded and as this machine would make them."""
+    from tlpool import checking, sources
+
+    batches = sources.read(paths, [gpus.resolve(name) for name in gpu])
+    kernels = (job.kernel for batch in batches for job in batch.jobs)
+    aliases = {k.kernel.request.key: k.kernel.request.aliases for k in kernels if isinstance(k, Recorded)}
+    held = {item.key for item in items if item.kind is Kind.KERNEL}
+    found = Wanted()
+    for each in checking.check(batches, cache, address, workers, timeout):
+        label = f"{each.label} for {each.gpu}"
+        if each.key is None:
+            found.failed.append(each.finding.describe(label))
+            continue
+        keys = {each.key, *aliases.get(each.key, ()), *each.finding.keys}
+        found.keys |= keys
+        if held.isdisjoint(keys):
+            found.missing.append(f"{label} is not in the cache.")
+    if held.isdisjoint(found.keys):
+        message = (
+            f"No kernel of these sources is in {', '.join(map(str, cache.roots))}, so nothing was done. "
+            "`tlpool check` says why, and `tlpool warm` builds them."
+        )
+        raise SetupError("\n".join([message, *found.failed[:5]]))
+    return found
+
+
+def describe(needs: Needs) -> str:
+    parts = [
+        f"TileLang {needs.tilelang}",
+        *(f"{name} {version}" for name, version in needs.compilers.items()),
+    ]
+    parts += [needs.platform, *[f"glibc {_dotted(needs.glibc)} or later"] * bool(needs.glibc)]
+    who = "1 entry" if needs.entries == 1 else f"{needs.entries:,} entries"
+    return f"{who} for {', '.join(needs.gpus)} need{'s' * (needs.entries == 1)} {', '.join(parts)}"
+
+
+def lacks(here: Toolchain, needs: Needs) -> Iterator[str]:
+    """What this machine has in place of each thing that is needed."""
+    if here.tilelang is None:
+        yield "no TileLang"
+    elif _words(here.tilelang) != _words(needs.tilelang):  # a folder's name spells a version its own way
+        yield f"TileLang {here.tilelang}"
+    if needs.compilers.get("nvcc", here.nvcc) != here.nvcc:
+        yield f"nvcc {here.nvcc}" if here.nvcc else "no nvcc"
+    if needs.platform != f"linux-{here.machine}":
+        yield f"linux-{here.machine}"
+    if tuple(here.glibc_numbers()) < needs.glibc:
+        yield f"glibc {here.glibc}" if here.glibc else "no glibc"
+
+
+def _dotted(numbers: Sequence[int]) -> str:
+    return ".".join(map(str, numbers))
+
+
+def _words(version: str) -> list[str]:
+    return re.findall(r"[^\W_]+", version)
