@@ -1,13 +1,16 @@
+import errno
 import hashlib
 import json
 import os
 import stat
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
-from tlpool.cache import entries
+from tlpool.cache import entries, patience
 from tlpool.cache.store import Cache, CacheError
 from tlpool.messages import Entry
 
@@ -20,6 +23,11 @@ def entry(library=b"code", path=PATH):
         name: {"size": len(data), "sha256": hashlib.sha256(data).hexdigest()} for name, data in files.items()
     }
     return Entry(path, {**files, "manifest.json": json.dumps({"version": 1, "files": listed}).encode()})
+
+
+@pytest.fixture(autouse=True)
+def short_pauses(monkeypatch):
+    monkeypatch.setattr(patience, "PAUSES", (0.001,) * len(patience.PAUSES))
 
 
 @pytest.fixture
@@ -89,3 +97,83 @@ def test_a_root_with_sgid_is_shared_with_its_group(cache):
         os.umask(previous)
     paths = (folder.parent, folder, folder / "executable.so", folder / "params.json")
     assert [stat.S_IMODE(path.stat().st_mode) for path in paths] == [0o2775, 0o2755, 0o755, 0o644]
+
+
+def fail_at(monkeypatch, number, calls):
+    """Make these of the calls that reach the file system fail, and count them all."""
+    made = []
+
+    def failing(function):
+        def call(*args, **options):
+            made.append(function)
+            if len(made) in calls:
+                raise OSError(number, os.strerror(number))
+            return function(*args, **options)
+
+        return call
+
+    for name in ("stat", "lstat", "open", "mkdir", "rename", "listdir", "fsync"):
+        monkeypatch.setattr(os, name, failing(getattr(os, name)))
+    monkeypatch.setattr(Path, "read_bytes", failing(Path.read_bytes))
+    return made
+
+
+@pytest.mark.parametrize("number", [errno.ESTALE, errno.EBUSY])
+def test_a_passing_error_at_any_step_costs_nothing(tmp_path, monkeypatch, number):
+    for step in range(1, 1000):
+        store = Cache([tmp_path / f"{step}"])
+        with monkeypatch.context() as patch:
+            made = fail_at(patch, number, (step, step + 1))
+            store.open_for_writing()
+            found = store.publish(entry()), store.find(PATH), store.read(PATH)
+        assert found == (store.root / PATH, store.root / PATH, entry())
+        assert not (store.root / "tlpool" / "damaged").exists()
+        if len(made) < step:
+            break
+    assert step > 30
+
+
+def test_a_lasting_error_is_waited_for_only_once(store, monkeypatch):
+    with monkeypatch.context() as patch:
+        made = fail_at(patch, errno.ESTALE, range(1000))
+        for _ in range(10):
+            with pytest.raises(CacheError, match="Stale file handle"):
+                store.find(PATH)
+    assert len(made) == len(patience.PAUSES) + 10
+
+
+def hide(monkeypatch, path, looks):
+    remaining = iter(range(looks))
+
+    def late(function):
+        def call(name, **options):
+            if name == path and next(remaining, None) is not None:
+                raise FileNotFoundError(errno.ENOENT, "not yet")
+            return function(name, **options)
+
+        return call
+
+    for name in ("stat", "lstat"):
+        monkeypatch.setattr(os, name, late(getattr(os, name)))
+
+
+@pytest.mark.parametrize("late", ["", *entry().files])
+def test_a_rivals_entry_that_shows_late_stands(store, monkeypatch, late):
+    folder = store.publish(entry(b"first"))
+    hide(monkeypatch, folder / late, looks=4)
+    assert store.publish(entry(b"second")) == folder
+    assert store.read(PATH) == entry(b"first")
+    assert not (store.root / "tlpool" / "damaged").exists()
+
+
+def test_the_next_run_clears_what_a_killed_writer_staged_and_nothing_else(store):
+    code = (
+        "import os, pathlib, sys; from tlpool.cache.store import Cache\n"
+        "with Cache([pathlib.Path(sys.argv[1])]).staging(): os._exit(0)"
+    )
+    subprocess.run([sys.executable, "-c", code, store.root], check=True)
+    (dead,) = (store.root / "tlpool" / "staging").iterdir()
+    (elsewhere := dead.with_name(f"other{dead.name}")).mkdir()
+    with store.staging() as ours:
+        Cache([store.root]).open_for_writing()
+        assert set(dead.parent.iterdir()) == {ours, elsewhere}

@@ -23,7 +23,7 @@ def publish(cache: Cache, key: str, built: Built) -> Path:
             kernel = cache.publish(entry)
     if kernel is None:
         raise CacheError("TileLang compiled the kernel, but saved no cache entry for it.")
-    if note := notes.read(cache, key):
+    if note := note_of(cache, key):
         publish_aliases(cache, note.request, kernel)
         with contextlib.suppress(CacheError):
             notes.write(cache, msgspec.structs.replace(note, usage=built.usage))
@@ -33,8 +33,11 @@ def publish(cache: Cache, key: str, built: Built) -> Path:
 def publish_aliases(cache: Cache, request: Request, entry: Path) -> None:
     for alias in request.alias_entries:
         if not cache.find(alias):
-            try:
-                files = entries.read(entry.parent, entry.name).files
-            except OSError as error:
-                raise CacheError(f"The cache entry {entry} cannot be read: {error.strerror}.") from None
-            cache.publish(Entry(alias, files))
+            cache.publish(
+                Entry(alias, cache.read(request.entry.removesuffix(request.key) + entry.name).files)
+            )
+
+
+def note_of(cache: Cache, key: str) -> notes.Note | None:
+    """A note that this pool has written, and that is waited for. None if the cache was cleared."""
+    return cache.patiently(lambda: notes.read(cache, key), bool)

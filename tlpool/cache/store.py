@@ -2,7 +2,9 @@
 
 import contextlib
 import errno
+import functools
 import os
+import re
 import shutil
 import stat
 import tempfile
@@ -12,12 +14,16 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
+import psutil
+
 from tlpool.cache import entries
+from tlpool.cache.patience import UNSEEN, Patience
 from tlpool.errors import SetupError
 from tlpool.messages import Entry
 
 OWN_FOLDER = "tlpool"  # beside TileLang's version folders
 _STALE_SECONDS = 3600  # as TileLang: another machine may be writing a younger one
+_YOUNG_SECONDS = 60  # NFS may hide another machine's files for this long
 
 
 class CacheError(Exception):
@@ -45,45 +51,46 @@ class Cache:
         self.roots = tuple(roots)
         self.root = self.roots[0]
         self._staging = self.root / OWN_FOLDER / "staging"
+        self.patiently = Patience()
 
     def open_for_writing(self) -> None:
-        try:
+        def prepare() -> list[Path]:
             self.root.mkdir(parents=True, exist_ok=True)
             self.make_folder(self._staging)
             tempfile.TemporaryFile(dir=self._staging).close()
+            return list(self._staging.iterdir())
+
+        try:
+            leftovers = self.patiently(prepare)
         except OSError as error:
             raise SetupError(
                 f"The cache directory {self.root} cannot be written: {error.strerror}. "
                 "Name another with --cache-dir or TILELANG_CACHE_DIR."
             ) from None
-        for leftover in self._staging.iterdir():
+        for leftover in leftovers:
             with contextlib.suppress(OSError):
-                if time.time() - leftover.stat().st_mtime > _STALE_SECONDS:
+                if _writer_is_dead(leftover) or _age(leftover) > _STALE_SECONDS:
                     shutil.rmtree(leftover)
 
     def examine(self, path: str) -> Found | None:
         """The entry that TileLang would try to load, whole or not. Changes nothing."""
-        for root in self.roots:
-            folder = root / path
-            try:
-                folder.lstat()
-                if not (folder.is_file() if entries.is_lone_file(path) else folder.is_dir()):
-                    return Found(root, folder, "it is the wrong kind of file")
-                return Found(root, folder, entries.damage(entries.read(root, path)))
-            except (FileNotFoundError, NotADirectoryError):
-                continue
-            except OSError as error:
-                raise CacheError(f"The cache entry {folder} cannot be read: {error.strerror}.") from None
-        return None
+        return self._examine(path, self.roots)
 
     def find(self, path: str) -> Path | None:
         """The whole entry that TileLang would load, or None. A damaged one is moved aside."""
-        found = self.examine(path)
-        if found and found.damage and found.root == self.root:
-            self._move_aside(found.path)
-            found = Cache(self.roots[1:]).examine(path) if self.roots[1:] else None
-        # A damaged one in a later root is left: a rebuilt entry in the first root hides it.
-        return found.path if found and not found.damage else None
+        return self._find(path, self.roots)
+
+    def read(self, path: str) -> Entry:
+        """An entry that is known to be in the cache."""
+
+        def attempt() -> Entry:
+            root = next((root for root in self.roots if (root / path).exists()), self.root)
+            return entries.read(root, path)
+
+        try:
+            return self.patiently(attempt, lambda entry: not entries.damage(entry), UNSEEN)
+        except OSError as error:
+            raise CacheError(f"The cache entry {path} cannot be read: {error.strerror}.") from None
 
     def publish(self, entry: Entry) -> Path:
         """Make an entry visible in one step. If another writer was first, its entry stands."""
@@ -92,35 +99,17 @@ class Cache:
             raise CacheError(f"The built entry {entry.path} points outside the cache.")
         if problem := entries.damage(entry):
             raise CacheError(f"The built entry {entry.path} is not whole: {problem}.")
-        folder = self.root / path
-        own = Cache([self.root])
-        if own.find(entry.path):
-            return folder
         try:
-            with self.staging() as staged:
-                self._fill(staged, entry)
-                self.make_folder(folder.parent)
-                if entries.is_lone_file(entry.path):
-                    with contextlib.suppress(FileExistsError):
-                        os.link(staged / entries.binary_name(entry), folder)
-                    return folder
-                try:
-                    staged.rename(folder)
-                except OSError as error:
-                    if error.errno not in (errno.EEXIST, errno.ENOTEMPTY):
-                        raise
-                    if not own.find(entry.path):
-                        staged.rename(folder)
-                _sync_folder(folder.parent)
+            self.patiently(functools.partial(self._publish, entry), also=UNSEEN)
         except OSError as error:
             raise CacheError(f"The cache {self.root} cannot be written: {error.strerror}.") from None
-        return folder
+        return self.root / path
 
     @contextlib.contextmanager
     def staging(self) -> Iterator[Path]:
         """A new folder on the cache's file system, removed afterwards unless it was renamed."""
         self.make_folder(self._staging)
-        folder = self._staging / uuid.uuid4().hex
+        folder = self._staging / f"{_process_space()}-{os.getpid()}-{uuid.uuid4().hex}"
         folder.mkdir()
         try:
             yield folder
@@ -140,6 +129,44 @@ class Cache:
         """TileLang opens a cache to its group when the root has the SGID bit."""
         return bool(self.root.stat().st_mode & stat.S_ISGID)
 
+    def _examine(self, path: str, roots: Sequence[Path]) -> Found | None:
+        for root in roots:
+            try:
+                found = self.patiently(functools.partial(_look, root, path), _is_settled, UNSEEN)
+            except OSError as error:
+                raise CacheError(f"The cache entry {root / path} cannot be read: {error.strerror}.") from None
+            if found:
+                return found
+        return None
+
+    def _find(self, path: str, roots: Sequence[Path]) -> Path | None:
+        found = self._examine(path, roots)
+        if found and found.damage and found.root == self.root:
+            self._move_aside(found.path)
+            found = self._examine(path, roots[1:])
+        # A damaged one in a later root is left: a rebuilt entry in the first root hides it.
+        return found.path if found and not found.damage else None
+
+    def _publish(self, entry: Entry) -> None:
+        """Raises EEXIST or ENOTEMPTY if another writer was first, and its entry cannot be seen yet."""
+        if self._find(entry.path, [self.root]):
+            return
+        folder = self.root / entry.path
+        with self.staging() as staged:
+            self._fill(staged, entry)
+            self.make_folder(folder.parent)
+            try:
+                if entries.is_lone_file(entry.path):
+                    os.link(staged / entries.binary_name(entry), folder)
+                else:
+                    staged.rename(folder)
+            except OSError as error:
+                if error.errno not in (errno.EEXIST, errno.ENOTEMPTY) or not self._find(
+                    entry.path, [self.root]
+                ):
+                    raise
+            _sync_folder(folder.parent)
+
     def _fill(self, staged: Path, entry: Entry) -> None:
         shared = self.is_shared()
         for name, data in entry.files.items():
@@ -157,13 +184,50 @@ class Cache:
 
     def _move_aside(self, folder: Path) -> None:
         aside = self.root / OWN_FOLDER / "damaged"
-        try:
+
+        def move() -> None:
             self.make_folder(aside)
-            folder.rename(aside / f"{folder.name}.{uuid.uuid4().hex[:8]}")
-        except FileNotFoundError:
-            pass  # another caller moved it
+            with contextlib.suppress(FileNotFoundError):  # another caller moved it
+                folder.rename(aside / f"{folder.name}.{uuid.uuid4().hex[:8]}")
+
+        try:
+            self.patiently(move)
         except OSError as error:
             raise CacheError(f"The damaged cache entry {folder} cannot be moved: {error.strerror}.") from None
+
+
+def _look(root: Path, path: str) -> Found | None:
+    folder = root / path
+    try:
+        mode = folder.lstat().st_mode
+        if stat.S_ISLNK(mode) and folder.exists():
+            mode = folder.stat().st_mode
+        if not (stat.S_ISREG(mode) if entries.is_lone_file(path) else stat.S_ISDIR(mode)):
+            return Found(root, folder, "it is the wrong kind of file")
+        return Found(root, folder, entries.damage(entries.read(root, path)))
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def _is_settled(found: Found | None) -> bool:
+    """A file that a new entry lacks may only be late."""
+    return not (found and "missing" in (found.damage or "") and _age(found.path) < _YOUNG_SECONDS)
+
+
+def _age(path: Path) -> float:
+    return time.time() - path.stat().st_mtime
+
+
+@functools.cache
+def _process_space() -> str:
+    """Equal where process ids mean the same: on one boot of one machine, in one container."""
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip().replace("-", "")
+    return f"{boot}.{os.stat('/proc/self/ns/pid').st_ino}"
+
+
+def _writer_is_dead(staged: Path) -> bool:
+    writer = re.match(rf"{re.escape(_process_space())}-(\d+)-", staged.name)
+    return bool(writer and not psutil.pid_exists(int(writer[1])))
 
 
 def _sync_folder(folder: Path) -> None:

@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable, Sequence
 
 from tlpool import messages
-from tlpool.cache import entries
 from tlpool.cache.store import Cache, CacheError
 from tlpool.cluster.leases import Leases
 from tlpool.cluster.link import Link, NodeError
@@ -80,7 +79,7 @@ class Member:
             while chunk := paths[(done := self._replicated.get(gpu, 0)) : done + _REPLICA_CHUNK]:
                 try:
                     if lacking := self.link.call("lacks", chunk):
-                        self.link.call("install", [_read(cache, path) for path in lacking])
+                        self.link.call("install", [cache.read(path) for path in lacking])
                 except NodeError as error:
                     raise CacheError(f"node {self.node.name}: {error}") from None
                 self._replicated[gpu] = done + len(chunk)
@@ -126,8 +125,3 @@ class Member:
             with contextlib.suppress(WorkerGone, NodeError):
                 self._packages[name] = self.link.call("has_package", name)
         return self._packages.get(name, False)
-
-
-def _read(cache: Cache, path: str) -> messages.Entry:
-    root = next((root for root in cache.roots if (root / path).is_dir()), cache.root)
-    return entries.read(root, path)
