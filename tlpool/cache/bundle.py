@@ -23,7 +23,7 @@ from typing import Annotated, BinaryIO, NoReturn, TypeVar
 
 import msgspec
 
-from tlpool.cache import inventory
+from tlpool.cache import entries, inventory
 from tlpool.cache.inventory import OWN_FILES, Kind
 from tlpool.errors import SetupError
 from tlpool.messages import Entry
@@ -73,6 +73,8 @@ def obstacle(entry: Entry) -> str | None:
         return "its path is not a place in a cache"
     if len(entry.files) > MAX_FILES:
         return f"it has more than the limit of {MAX_FILES} files"
+    if entries.is_lone_file(entry.path) and list(entry.files) != [f"kernel{Path(entry.path).suffix}"]:
+        return "it is not one file"
     for name, data in entry.files.items():
         if not _FILE_NAME.fullmatch(name):
             return f"{name[:200]!r} is not a plain file name"
@@ -91,7 +93,8 @@ def compress(entry: Entry) -> bytes:
 def check_destination(path: Path) -> None:
     """`pack sweep.toml`, with the bundle's name forgotten, must not cost the sweep."""
     with _errors_named(path):
-        if not os.access(path.resolve().parent, os.W_OK) or not path.resolve().parent.is_dir():
+        folder = Path(os.path.realpath(path)).parent
+        if not folder.is_dir() or not os.access(folder, os.W_OK):
             raise SetupError(f"The bundle {path} cannot be written. Check that its folder exists.")
         if path.exists():
             with path.open("rb") if path.is_file() else contextlib.nullcontext() as file:
@@ -131,7 +134,7 @@ class Writer:
 def writing(path: Path) -> Iterator[Writer]:
     """The file appears whole or not at all."""
     check_destination(path)
-    target = path.resolve()
+    target = Path(os.path.realpath(path))
     partial = target.with_name(f".tlpool-{uuid.uuid4().hex}.part")
     with _errors_named(path):
         try:

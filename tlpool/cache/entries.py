@@ -17,7 +17,7 @@ TUNED = "autotuner"
 _MANIFEST = "manifest.json"
 _METADATA = "metadata.json"
 _STEMS = ("device_kernel", "host_kernel", "params")  # CuTeDSL's sources end in .py, the others' in .cu
-_UNINDEXED_PARAMS = "params.pkl"
+_INDEXED_PARAMS = "params.json"  # it came with the manifest, in place of a pickle
 _RESULT_FILES = ("best_config.json", "function.pkl", "latency.json")
 _EXTRA_STEMS = ("resource_usage", "best_config", "function", "latency", "out_idx", "tlpool")
 _ELF_MAGIC = b"\x7fELF"
@@ -55,7 +55,10 @@ def damage(entry: Entry) -> str | None:
     if index not in entry.files:
         return f"{index} is missing"
     try:
-        listed = _listed(entry, json.loads(entry.files[index]))
+        document = json.loads(entry.files[index])
+        if index == _METADATA and document["format"] != _binary_format(entry.path):
+            return f"{index} names an unknown format"
+        listed = _listed(entry, document)
         for name, recorded in listed.items():
             if name not in entry.files:
                 return f"{name} is missing"
@@ -96,9 +99,9 @@ def has_manifest(entry: Entry) -> bool:
 
 
 def _is_unindexed(entry: Entry) -> bool:
-    if is_tuned(entry.path):
-        return True
-    return is_lone_file(entry.path) or (_UNINDEXED_PARAMS in entry.files and _MANIFEST not in entry.files)
+    if is_binary(entry.path):
+        return is_lone_file(entry.path)
+    return is_tuned(entry.path) or entry.files.keys().isdisjoint((_MANIFEST, _INDEXED_PARAMS))
 
 
 def _unindexed_damage(entry: Entry) -> str | None:
@@ -123,6 +126,10 @@ def _unindexed_damage(entry: Entry) -> str | None:
         if not whole:
             return f"{name} is cut short"
     return None
+
+
+def _binary_format(entry_path: str) -> str:
+    return f"tilelang.{PurePosixPath(entry_path).parent.name.removesuffix('-binaries')}-binary-cache.v1"
 
 
 def _is_json(data: bytes) -> bool:

@@ -1,6 +1,7 @@
 """What a cache holds. Only paths of a known shape count, so nothing else in a root is ever touched."""
 
 import enum
+import fnmatch
 import os
 import re
 import stat
@@ -39,21 +40,21 @@ class Kind(enum.Enum):
 OWN_FILES = (Kind.NOTE, Kind.TRIAL)
 LEFTOVERS = (Kind.DAMAGED, Kind.UNFINISHED)
 
-_NAME, _KEY = r"\w[\w.-]{0,99}", "[0-9a-f]{64}"
-_VERSION = rf"(?!{OWN_FOLDER}/){_NAME}"
+_PLATFORM, _KEY = r"\w{1,30}-[\w.-]{1,50}", "[0-9a-f]{64}"
+_VERSION = r"\d[\w.-]{0,99}"
 # A kind, a glob for the folders that hold it, and its paths.
 _PLACES = [
     (kind, folders, re.compile(pattern, re.ASCII))
     for kind, folders, pattern in (
-        (Kind.KERNEL, "*/*/kernels", rf"{_VERSION}/{_NAME}/kernels/{_KEY}"),
-        (Kind.TUNED, f"*/*/{entries.TUNED}", rf"{_VERSION}/{_NAME}/{entries.TUNED}/{_KEY}"),
-        (Kind.BINARY, "*/*-binaries", rf"{_VERSION}/\w{{1,20}}-binaries/{_KEY}(\.\w{{1,20}})?"),
+        (Kind.KERNEL, "[0-9]*/*-*/kernels", rf"{_VERSION}/{_PLATFORM}/kernels/{_KEY}"),
+        (Kind.TUNED, f"[0-9]*/*-*/{entries.TUNED}", rf"{_VERSION}/{_PLATFORM}/{entries.TUNED}/{_KEY}"),
+        (Kind.BINARY, "[0-9]*/*-binaries", rf"{_VERSION}/\w{{1,20}}-binaries/{_KEY}(\.\w{{1,20}})?"),
         (Kind.NOTE, notes.FOLDER, rf"{notes.FOLDER}/{_KEY}"),
         (Kind.TRIAL, f"{OWN_FOLDER}/trials-v*", rf"{OWN_FOLDER}/trials-v\d{{1,9}}/{_KEY}\.json"),
         (Kind.DAMAGED, f"{OWN_FOLDER}/damaged", rf"[^/]+/[^/]+/{_KEY}\.[\w.]+"),
         (Kind.UNFINISHED, f"{OWN_FOLDER}/staging", r"[^/]+/[^/]+/[0-9a-f]{32}"),
-        (Kind.UNFINISHED, "*/*/.staging", rf"[^/]+/[^/]+/\.staging/{_KEY}_\w+"),
-        (Kind.UNFINISHED, "*/.staging/*-binaries", rf"[^/]+/\.staging/[^/]+/{_KEY}\.[\w.]+"),
+        (Kind.UNFINISHED, "[0-9]*/*-*/.staging", rf"[^/]+/[^/]+/\.staging/{_KEY}_\w+"),
+        (Kind.UNFINISHED, "[0-9]*/.staging/*-binaries", rf"[^/]+/\.staging/[^/]+/{_KEY}\.[\w.]+"),
     )
 ]
 _BEING_DELETED = re.compile(rf"{re.escape(PRUNED)}[0-9a-f]{{32}}")
@@ -78,6 +79,11 @@ class Item(NamedTuple):
         return self.root / self.path
 
 
+class Contents(NamedTuple):
+    items: list[Item]
+    unreadable: list[str]  # a message for each folder that hides its part
+
+
 class _Trial(msgspec.Struct):
     results: dict[str, msgspec.Raw]  # by kernel key
 
@@ -88,7 +94,7 @@ def kind_of(path: str) -> Kind | None:
     return next(fitting, None)
 
 
-def scan(cache: Cache) -> list[Item]:
+def scan(cache: Cache) -> Contents:
     """Root by root. An entry that is in two roots comes twice."""
     roots = [root for root in dict.fromkeys(cache.roots) if os.path.isdir(root)]
     if not roots:
@@ -96,10 +102,9 @@ def scan(cache: Cache) -> list[Item]:
             f"There is no cache at {' or '.join(map(str, cache.roots))}. "
             "Name one with --cache-dir or TILELANG_CACHE_DIR."
         )
-    try:
-        return [item for root in roots for item in _scan(root)]
-    except OSError as error:
-        raise SetupError(f"{error.filename} cannot be read: {error.strerror}.") from None
+    walk = _Walk()
+    items = [item for root in roots for item in walk.items(root)]
+    return Contents(items, list(walk.unreadable.values()))
 
 
 def read(item: Item) -> Entry | None:
@@ -166,19 +171,43 @@ def in_threads(work: Callable[[_T], _R], tasks: Iterable[_T]) -> Iterator[_R]:
             yield pending.popleft().result()
 
 
-def _scan(root: Path) -> Iterator[Item]:
-    os.listdir(root)  # a glob would take a root that may not be read for an empty one
-    for kind, folders, pattern in _PLACES:
-        for folder in sorted(filter(Path.is_dir, root.glob(folders))):
-            prefix = folder.relative_to(root).as_posix()
-            for name in sorted(os.listdir(folder)):
-                path, deleted = f"{prefix}/{name}", _BEING_DELETED.fullmatch(name)
-                if deleted or pattern.fullmatch(path):
-                    try:
-                        size, written = _measure(f"{folder}/{name}")
-                    except FileNotFoundError:
-                        continue
-                    yield Item(Kind.UNFINISHED if deleted else kind, root, path, size, written)
+class _Walk:
+    """`Path.glob` would take a folder that may not be read for an empty one."""
+
+    def __init__(self) -> None:
+        self.unreadable: dict[Path, str] = {}
+
+    def items(self, root: Path) -> Iterator[Item]:
+        for kind, folders, pattern in _PLACES:
+            for folder in self._folders(root, folders.split("/")):
+                prefix = folder.relative_to(root).as_posix()
+                for name in self._names(folder):
+                    path, deleted = f"{prefix}/{name}", _BEING_DELETED.fullmatch(name)
+                    if deleted or pattern.fullmatch(path):
+                        try:
+                            size, written = _measure(f"{folder}/{name}")
+                        except OSError as error:
+                            self._note(folder, error)
+                            continue
+                        yield Item(Kind.UNFINISHED if deleted else kind, root, path, size, written)
+
+    def _folders(self, folder: Path, globs: list[str]) -> Iterator[Path]:
+        if not globs:
+            yield folder
+            return
+        for name in fnmatch.filter(self._names(folder), globs[0]):
+            yield from self._folders(folder / name, globs[1:])
+
+    def _names(self, folder: Path) -> list[str]:
+        try:
+            return sorted(os.listdir(folder))
+        except OSError as error:
+            self._note(folder, error)
+            return []
+
+    def _note(self, folder: Path, error: OSError) -> None:
+        if not isinstance(error, FileNotFoundError | NotADirectoryError):
+            self.unreadable[folder] = f"{folder} cannot be read: {error.strerror}."
 
 
 def _measure(path: str) -> tuple[int, float]:

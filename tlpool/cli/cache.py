@@ -1,6 +1,6 @@
 """`tlpool cache`."""
 
-import sys
+import logging
 import time
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 _MAX_LINES = 20
 
+_log = logging.getLogger("tlpool")
+
 app = typer.Typer(
     help="List, verify, prune and move a cache, whoever wrote it.",
     epilog="Example: tlpool cache pack kernels.tlpack sweep.toml",
@@ -32,7 +34,7 @@ def ls(
     cache_dir: options.CacheDir = None,
 ) -> None:
     """List the kernels and tuning results, oldest first."""
-    cache, items = _scan(cache_dir)
+    cache, items, _ = _scan(cache_dir)
     if not totals:
         _table(cache, items)
     for root in dict.fromkeys(cache.roots):
@@ -50,17 +52,18 @@ def verify(
     """Check every entry. Exits with 1 if damage remains."""
     from tlpool.cache import inventory, mending
 
-    cache, items = _scan(cache_dir)
+    cache, items, complete = _scan(cache_dir)
     items = [item for item in items if item.kind not in inventory.LEFTOVERS]
     mended = remaining = 0
     for flaw in mending.verify(cache, items, repair):
         _say(flaw.message)
         mended, remaining = mended + flaw.mended, remaining + (not flaw.mended)
     outcome = [f"{mended:,} moved aside"] * bool(mended) + [f"{remaining:,} not usable"] * bool(remaining)
-    _say(f"Checked {_tally(Counter(item.kind for item in items))}: {', '.join(outcome) or 'all whole'}.")
+    verdict = ", ".join(outcome) or ("all whole" if items else "no entry was found")
+    _say(f"Checked {_tally(Counter(item.kind for item in items))}: {verdict}.")
     if remaining and not repair:
         _say("`tlpool cache verify --repair` moves damaged entries aside, so that they are built again.")
-    raise typer.Exit(int(remaining > 0))
+    raise typer.Exit(int(remaining > 0 or not complete))
 
 
 @app.command(epilog="Example: tlpool cache prune --older-than 30d --max-size 10GB --dry-run")
@@ -101,7 +104,7 @@ def prune(
     _require_sources(sources, gpu, address, workers, timeout)
     max_age = None if older_than is None else units.parse_age("--older-than", older_than)
     limit = None if max_size is None else units.parse_size("--max-size", max_size)
-    cache, items = _scan(cache_dir)
+    cache, items, complete = _scan(cache_dir)
     keep = None
     if sources:
         wanted = upkeep.wanted(cache, items, sources, gpu or (), address, workers, timeout)
@@ -128,7 +131,7 @@ def prune(
         _say(f"That is over {units.size(limit)}: the rest is in the sources, or may be in use by a build.")
     if (max_age, limit, keep) == (None,) * 3:
         _say("To remove kernels, give --older-than, --max-size or --not-in.")
-    raise typer.Exit(int(bool(failures)))
+    raise typer.Exit(int(bool(failures) or not complete))
 
 
 @app.command(epilog="Example: tlpool cache pack kernels.tlpack sweep.toml -g H100")
@@ -154,7 +157,7 @@ def pack(
 
     _require_sources(sources, gpu, address, workers, timeout)
     bundle.check_destination(file)
-    cache, items = _scan(cache_dir)
+    cache, items, complete = _scan(cache_dir)
     absent = []
     if sources:
         wanted = upkeep.wanted(cache, items, sources, gpu or (), address, workers, timeout)
@@ -166,7 +169,7 @@ def pack(
     moved = packing.pack(cache, items, file)
     _say(f"Packed {_tally(moved.counts)} into {file} ({units.size(file.stat().st_size)}).")
     _say(*(f"{upkeep.describe(needs)}." for needs in moved.needs))
-    _exit_with(absent + moved.left_out)
+    _exit_with(absent + moved.left_out + ["Whatever is in the folders that cannot be read."] * (not complete))
 
 
 @app.command(epilog="Example: tlpool cache unpack kernels.tlpack --cache-dir /opt/cache")
@@ -184,7 +187,6 @@ def unpack(
     from tlpool import upkeep
     from tlpool.cache import packing
     from tlpool.cache.store import Cache, roots_from
-    from tlpool.cli.display import printable
     from tlpool.compiler import toolchain
 
     cache = Cache(roots_from(cache_dir))
@@ -195,19 +197,24 @@ def unpack(
     here = toolchain.describe()
     for needs in moved.needs:
         if lacking := " and ".join(upkeep.lacks(here, needs)):
-            warning = f"{upkeep.describe(needs)}. This machine has {lacking}, so it will not use them."
-            print(printable(f"warning: {warning}"), file=sys.stderr)
+            _log.warning(
+                f"{upkeep.describe(needs)}. This machine has {lacking}, and will not get those hits."
+            )
         else:
             _say(f"{upkeep.describe(needs)}.")
     _exit_with(moved.left_out)
 
 
-def _scan(cache_dir: str | None) -> tuple["Cache", list["Item"]]:
+def _scan(cache_dir: str | None) -> tuple["Cache", list["Item"], bool]:
+    """The last says whether every folder could be read."""
     from tlpool.cache import inventory
     from tlpool.cache.store import Cache, roots_from
 
     cache = Cache(roots_from(cache_dir))
-    return cache, inventory.scan(cache)
+    items, unreadable = inventory.scan(cache)
+    for message in unreadable:
+        _log.warning(message)
+    return cache, items, not unreadable
 
 
 def _require_sources(sources: Sequence[Path] | None, *flags: object) -> None:
