@@ -74,7 +74,7 @@ def damage(entry: Entry) -> str | None:
             return "the kernel's library is missing"
     for name in entry.files.keys() - listed.keys():  # CuTeDSL adds its cubin at the first launch
         data = entry.files[name]
-        if name == "kernel.cubin" and _ELF_MAGIC.startswith(data[:4]) and not _is_whole_elf(data):
+        if name == "kernel.cubin" and is_cut_short(data):
             return f"{name} is cut short"
     return None
 
@@ -138,6 +138,11 @@ def _is_json(data: bytes) -> bool:
     except (ValueError, RecursionError):
         return False
     return True
+
+
+def is_cut_short(data: bytes) -> bool:
+    """Whether a compiler's output is empty, or only the start of an ELF file."""
+    return _ELF_MAGIC.startswith(data[:4]) and not _is_whole_elf(data)
 
 
 def _is_whole_elf(data: bytes) -> bool:

@@ -33,7 +33,7 @@ def decode(data: bytes) -> Note | None:
 def read(cache: Cache, key: str) -> Note | None:
     for root in cache.roots:
         with contextlib.suppress(OSError):
-            if note := decode((root / FOLDER / key).read_bytes()):
+            if note := decode(cache.patiently((root / FOLDER / key).read_bytes)):
                 return note
     return None
 
@@ -53,7 +53,8 @@ def write(cache: Cache, note: Note) -> None:
 def put(cache: Cache, path: str, data: bytes) -> None:
     """Make one of tlpool's own files appear in one step."""
     file = cache.root / path
-    try:
+
+    def attempt() -> None:
         cache.make_folder(file.parent)
         with cache.staging() as folder:
             staged = folder / file.name
@@ -61,5 +62,8 @@ def put(cache: Cache, path: str, data: bytes) -> None:
             if cache.is_shared():
                 staged.chmod(0o644)
             staged.replace(file)
+
+    try:
+        cache.patiently(attempt)
     except OSError as error:
         raise CacheError(f"The cache {cache.root} cannot be written: {error.strerror}.") from None
