@@ -17,12 +17,17 @@ from hypothesis import strategies as st
 from tests.support import caches
 from tests.support.caches import binary, fill, kernel, note, one_of_each, run, tree, trial, tuned
 from tlpool import SetupError
-from tlpool.cache import bundle, notes, packing
+from tlpool.cache import bundle, notes, packing, patience
 from tlpool.cache.store import Cache
 from tlpool.compiler import toolchain
 from tlpool.messages import Entry
 
 KEY = "f" * 64
+
+
+@pytest.fixture(autouse=True)
+def short_pauses(monkeypatch):
+    monkeypatch.setattr(patience, "PAUSES", (0.001,) * 3)
 
 
 @pytest.fixture

@@ -9,7 +9,8 @@ import pytest
 from tests.support import caches, commands, stock
 from tests.support.caches import binary, fill, kernel, key, note, one_of_each, run, tree, trial, tuned
 from tlpool import SetupError
-from tlpool.cache import pruning
+from tlpool.cache import patience, pruning
+from tlpool.cache.store import Cache
 from tlpool.cli import units
 from tlpool.messages import Entry
 
@@ -29,6 +30,11 @@ BACKENDS = {
         "cuda",
     ),
 }
+
+
+@pytest.fixture(autouse=True)
+def short_pauses(monkeypatch):
+    monkeypatch.setattr(patience, "PAUSES", (0.001,) * 3)
 
 
 def held(root, entries):
@@ -126,6 +132,13 @@ def test_a_failed_read_is_reported_and_nothing_is_moved(cache, monkeypatch, capl
     assert tree(cache) == before
 
 
+def test_a_file_that_shows_late_in_a_new_entry_is_no_damage(cache, monkeypatch):
+    file = fill(cache, [kernel("a")]) / kernel("a").path / "executable.so"
+    hidden = file.rename(cache / "hidden")
+    monkeypatch.setattr(patience.time, "sleep", lambda _: hidden.rename(file))
+    assert "all whole" in run(cache, "verify", "--repair")
+
+
 def test_every_root_is_read_and_only_the_first_is_changed(tmp_path, cache):
     later = fill(tmp_path / "later", [kernel("a"), kernel("b")], days=9)
     fill(cache, [kernel("c"), note("a")], days=9)
@@ -218,8 +231,10 @@ def test_prune_clears_leftovers_and_spares_work_in_progress_and_strangers(tmp_pa
         return [cache / name for name in names]
 
     def unfinished(digit):
+        with Cache([fill(cache, [])]).staging() as staged:
+            pass
         return (
-            f"tlpool/staging/{digit * 32}",
+            staged.relative_to(cache),
             f"{caches.NEW}/.staging/{digit * 64}_12_ab",
             f"0.1.16/.staging/cuda-binaries/{digit * 64}.12.ab",
             f"{caches.NEW}/kernels/.pruned-{digit * 32}",

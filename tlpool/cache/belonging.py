@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tlpool.cache import inventory, labels
 from tlpool.cache.inventory import Item, Kind
-from tlpool.cache.store import CacheError
+from tlpool.cache.store import Cache, CacheError
 from tlpool.messages import Entry
 
 
@@ -18,7 +18,7 @@ class Split(NamedTuple):
     others: set[Item]
 
 
-def split(items: Sequence[Item], keys: Set[str]) -> Split:
+def split(cache: Cache, items: Sequence[Item], keys: Set[str]) -> Split:
     """No key leads from a tuning result or a device binary to its kernel, so their contents must."""
     result = Split(set(), set())
     for item in items:
@@ -28,14 +28,16 @@ def split(items: Sequence[Item], keys: Set[str]) -> Split:
     our_sources, other_sources, binaries = set(), set(), set()
     has_tuned = any(item.kind is Kind.TUNED for item in items)
     kernels = [item for item in items if item.kind is Kind.KERNEL and (has_tuned or item.key in keys)]
-    for item, entry in _readable(kernels):
+    for item, entry in _readable(cache, kernels):
         if item.key in keys:
             our_sources.add(_source(entry))
             binaries |= labels.device_binaries(entry)
         else:
             other_sources.add(_source(entry))
 
-    for item, entry in _readable([i for i in items if i.kind in (Kind.TUNED, Kind.TRIAL, Kind.BINARY)]):
+    for item, entry in _readable(
+        cache, [i for i in items if i.kind in (Kind.TUNED, Kind.TRIAL, Kind.BINARY)]
+    ):
         if item.kind is Kind.BINARY:
             ours = not binaries.isdisjoint(labels.device_binaries(entry))
         elif item.kind is Kind.TRIAL:
@@ -48,10 +50,10 @@ def split(items: Sequence[Item], keys: Set[str]) -> Split:
     return result
 
 
-def _readable(items: Sequence[Item]) -> Iterator[tuple[Item, Entry]]:
+def _readable(cache: Cache, items: Sequence[Item]) -> Iterator[tuple[Item, Entry]]:
     for item in items:
         with contextlib.suppress(CacheError):
-            if entry := inventory.read(item):
+            if entry := inventory.read(cache, item):
                 yield item, entry
 
 

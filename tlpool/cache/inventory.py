@@ -5,6 +5,7 @@ import fnmatch
 import os
 import re
 import stat
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -14,7 +15,7 @@ from typing import NamedTuple, TypeVar
 import msgspec
 
 from tlpool.cache import entries, notes
-from tlpool.cache.store import OWN_FOLDER, Cache, CacheError
+from tlpool.cache.store import _YOUNG_SECONDS, OWN_FOLDER, Cache, CacheError
 from tlpool.errors import SetupError
 from tlpool.messages import Entry
 
@@ -52,7 +53,7 @@ _PLACES = [
         (Kind.NOTE, notes.FOLDER, rf"{notes.FOLDER}/{_KEY}"),
         (Kind.TRIAL, f"{OWN_FOLDER}/trials-v*", rf"{OWN_FOLDER}/trials-v\d{{1,9}}/{_KEY}\.json"),
         (Kind.DAMAGED, f"{OWN_FOLDER}/damaged", rf"[^/]+/[^/]+/{_KEY}\.[\w.]+"),
-        (Kind.UNFINISHED, f"{OWN_FOLDER}/staging", r"[^/]+/[^/]+/[0-9a-f]{32}"),
+        (Kind.UNFINISHED, f"{OWN_FOLDER}/staging", r"[^/]+/[^/]+/[\w.-]*[0-9a-f]{32}"),
         (Kind.UNFINISHED, "[0-9]*/*-*/.staging", rf"[^/]+/[^/]+/\.staging/{_KEY}_\w+"),
         (Kind.UNFINISHED, "[0-9]*/.staging/*-binaries", rf"[^/]+/\.staging/[^/]+/{_KEY}\.[\w.]+"),
     )
@@ -107,30 +108,45 @@ def scan(cache: Cache) -> Contents:
     return Contents(items, list(walk.unreadable.values()))
 
 
-def read(item: Item) -> Entry | None:
+def read(cache: Cache, item: Item) -> Entry | None:
     """None if it has gone since the scan. One of tlpool's own files is an entry of one file."""
-    try:
-        if item.kind in OWN_FILES:
-            return Entry(item.path, {item.key: item.location.read_bytes()} if item.location.is_file() else {})
-        if not (Path.is_file if entries.is_lone_file(item.path) else Path.is_dir)(item.location):
+    place = item.location
+
+    def attempt() -> Entry:
+        if not (
+            place.is_file() if item.kind in OWN_FILES or entries.is_lone_file(item.path) else place.is_dir()
+        ):
+            place.lstat()  # raises if it has gone
             return Entry(item.path, {})
-        files = entries.read(item.root, item.path).files
+        files = (
+            {item.key: place.read_bytes()}
+            if item.kind in OWN_FILES
+            else entries.read(item.root, item.path).files
+        )
         return Entry(item.path, {name: data for name, data in files.items() if not name.startswith(".")})
+
+    try:
+        return cache.patiently(attempt)
     except FileNotFoundError:
         return None
     except OSError as error:
-        raise CacheError(f"{item.location} cannot be read: {error.strerror}.") from None
+        raise CacheError(f"{place} cannot be read: {error.strerror}.") from None
 
 
-def examine(item: Item) -> tuple[Entry | None, str | None]:
+def examine(cache: Cache, item: Item) -> tuple[Entry | None, str | None]:
     """The item's files if it is whole, else what is wrong with it. Neither if it has gone."""
-    for _ in range(2):  # one that is pruned or replaced in mid-read only looks damaged
-        entry = read(item)
-        if entry is None or not os.path.lexists(item.location):
-            return None, None
-        if (problem := damage(item.kind, entry)) is None:
-            return entry, None
-    return None, problem
+
+    def attempt() -> tuple[Entry | None, str | None]:
+        entry = read(cache, item)
+        problem = entry and damage(item.kind, entry)
+        return (None, problem) if problem else (entry, None)
+
+    first = attempt()
+    if not first[1]:
+        return first
+    # One that was pruned in mid-read only looks damaged, and so does one whose files NFS shows late.
+    late = time.time() - item.written < _YOUNG_SECONDS
+    return cache.patiently(attempt, lambda found: not (late and "missing" in (found[1] or "")))
 
 
 def damage(kind: Kind, entry: Entry) -> str | None:

@@ -25,7 +25,7 @@ def rows(cache: Cache, items: Sequence[Item]) -> Iterator[Row]:
             yield Row(item, *noted[item.key])
         elif item.kind in (Kind.KERNEL, Kind.TUNED):
             try:
-                entry = inventory.read(item)
+                entry = inventory.read(cache, item)
             except CacheError:
                 yield Row(item, "(cannot be read)", "?")
                 continue

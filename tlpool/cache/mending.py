@@ -17,7 +17,7 @@ class Flaw(NamedTuple):
 def verify(cache: Cache, items: Sequence[Item], repair: bool) -> Iterator[Flaw]:
     def check(item: Item) -> Flaw | None:
         try:
-            if (problem := inventory.examine(item)[1]) is None:
+            if (problem := inventory.examine(cache, item)[1]) is None:
                 return None
             message = f"damaged {item.location}: {problem}."
             if not repair:

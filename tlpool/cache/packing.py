@@ -42,7 +42,7 @@ def pack(cache: Cache, items: Sequence[Item], path: Path) -> Moved:
         reason = None
         for item in copies:
             try:
-                entry, problem = inventory.examine(item)
+                entry, problem = inventory.examine(cache, item)
             except CacheError as error:
                 reason = str(error)
                 continue
@@ -114,7 +114,7 @@ def _has(cache: Cache, kind: Kind, path: str) -> bool:
     """Whether the copy that would be read is whole."""
     for root in cache.roots:
         if os.path.lexists(root / path):
-            return inventory.examine(Item(kind, root, path, 0, 0))[0] is not None
+            return inventory.examine(cache, Item(kind, root, path, 0, 0))[0] is not None
     return False
 
 

@@ -10,9 +10,8 @@ from dataclasses import dataclass
 
 from tlpool.cache import belonging, inventory, notes
 from tlpool.cache.inventory import Item, Kind
-from tlpool.cache.store import Cache, CacheError
+from tlpool.cache.store import _STALE_SECONDS, Cache, CacheError
 
-_WRITE_SECONDS = 3600  # as TileLang: another machine may be writing a younger staging folder
 _BUILD_SECONDS = 86400  # a note is written before its build, which needs it and may be far back in a queue
 
 Group = list[Item]  # what goes together: a kernel's note, then its entry under each of its keys
@@ -37,7 +36,7 @@ def choose(cache: Cache, items: Sequence[Item], rules: Rules) -> list[Group]:
     for item in sorted(own, key=lambda item: item.kind is not Kind.NOTE):
         age = now - item.written
         if item.kind in inventory.LEFTOVERS:
-            chosen += [[item]] * (item.kind is Kind.DAMAGED or age > _WRITE_SECONDS)
+            chosen += [[item]] * (item.kind is Kind.DAMAGED or age > _STALE_SECONDS)
         elif item.kind is Kind.NOTE and item.key not in built:
             chosen += [[item]] * (age > _BUILD_SECONDS)
         elif item.kind in (Kind.KERNEL, Kind.NOTE):
@@ -47,7 +46,7 @@ def choose(cache: Cache, items: Sequence[Item], rules: Rules) -> list[Group]:
 
     candidates = sorted(groups.values(), key=lambda group: (_written(group), group[-1].path))
     if rules.keep is not None:
-        others = belonging.split(items, rules.keep).others
+        others = belonging.split(cache, items, rules.keep).others
         candidates = [group for group in candidates if others.issuperset(group)]
         if rules.max_age is None and rules.max_size is None:
             return chosen + candidates

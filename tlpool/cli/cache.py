@@ -164,7 +164,7 @@ def pack(
         absent = wanted.failed + wanted.missing
         # A hit never reads a device binary, and they would double the size.
         items = [item for item in items if item.kind is not Kind.BINARY]
-        theirs = belonging.split(items, wanted.keys).theirs
+        theirs = belonging.split(cache, items, wanted.keys).theirs
         items = [item for item in items if item in theirs]
     moved = packing.pack(cache, items, file)
     _say(f"Packed {_tally(moved.counts)} into {file} ({units.size(file.stat().st_size)}).")
