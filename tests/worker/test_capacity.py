@@ -25,7 +25,9 @@ GIB = 1 << 30
 )
 def test_a_pod_uses_its_share_and_not_the_hosts(tmp_path, monkeypatch, own, files, cores):
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64))
-    monkeypatch.setattr("psutil.virtual_memory", lambda: types.SimpleNamespace(available=512 * GIB))
+    monkeypatch.setattr(
+        "psutil.virtual_memory", lambda: types.SimpleNamespace(total=512 * GIB, available=512 * GIB)
+    )
     for name, text in {"own": own, **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)

@@ -1,9 +1,10 @@
 """The Ray actor: it owns a node's worker process and that node's cache, and holds no core or GPU."""
 
 import importlib.util
+import os
 import queue
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from tlpool import code, placement
 from tlpool.cache.store import Cache, roots_from
@@ -24,7 +25,8 @@ class NodeActor:
         """Also how many compiles the node has memory for."""
         return placement.own_facts(), capacity.cores_for_memory()
 
-    def start(self, orders: Sequence[bytes]) -> None:
+    def start(self, orders: Sequence[bytes], settings: Mapping[str, str]) -> None:
+        os.environ.update(settings)
         self._handle = WorkerHandle()
         threading.Thread(target=self._listen, args=[self._handle], daemon=True).start()
         self.send(orders)

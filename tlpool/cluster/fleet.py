@@ -18,8 +18,8 @@ from tlpool.errors import SetupError
 from tlpool.gpus import Profile
 from tlpool.placement import Node
 from tlpool.vetting import Vetting
-from tlpool.worker import fleet
-from tlpool.worker.handle import WorkerGone, silence_seconds
+from tlpool.worker import fleet, limits
+from tlpool.worker.handle import WorkerGone
 
 TICK_SECONDS = 0.1
 NODES_SECONDS = 1.0
@@ -44,6 +44,7 @@ class ClusterFleet:
     ) -> None:
         if policy not in placement.PLACEMENTS:
             raise SetupError(f"placement must be one of {', '.join(placement.PLACEMENTS)}, not {policy!r}.")
+        limits.settings()  # refuses a bad one here, and not on each node
         self._emit, self._cache, self._cores, self._batch = emit, cache, cores, batch
         self._policy, self._wait = policy, wait
         self._held = contextlib.ExitStack()
@@ -131,7 +132,7 @@ class ClusterFleet:
                 well_at = time.monotonic()
             except Exception as error:
                 # Ray's control plane can be away for a moment, and that should not end a sweep.
-                if isinstance(error, SetupError) or time.monotonic() - well_at > silence_seconds():
+                if isinstance(error, SetupError) or time.monotonic() - well_at > limits.silence_seconds():
                     for gpu in list(self._profiles):
                         self._emit(fleet.Stranded(gpu, f"The cluster cannot be used: {error}"))
                 time.sleep(NODES_SECONDS)

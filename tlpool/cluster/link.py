@@ -3,7 +3,6 @@
 import contextlib
 import queue
 import threading
-import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -13,12 +12,13 @@ from tlpool import messages
 from tlpool.cluster.actor import NodeActor
 from tlpool.cluster.connection import selector
 from tlpool.placement import Facts, Node
-from tlpool.worker import wire
+from tlpool.worker import limits, wire
 from tlpool.worker.fleet import NEWS
-from tlpool.worker.handle import WorkerGone, silence_seconds
+from tlpool.worker.handle import WorkerGone
 
 _START_SECONDS = 120  # for Ray to start a Python process
 _STOP_SECONDS = 2
+_POLL_SECONDS = 0.5
 
 
 class NodeError(Exception):
@@ -42,7 +42,7 @@ class Link:
 
     def run_worker(self, start: messages.Start) -> Iterator[messages.News]:
         """Starts the worker and yields what it says, until WorkerGone."""
-        self.call("start", [wire.encode(start)])
+        self.call("start", [wire.encode(start)], limits.settings())
         threading.Thread(target=self._forward_orders, name="tlpool-send", daemon=True).start()
         while True:
             for news in self.call("receive"):
@@ -54,13 +54,14 @@ class Link:
         self._orders.put(wire.encode(order))
 
     def call(self, method: str, *args: object, timeout: float | None = None) -> Any:
-        deadline = time.monotonic() + (timeout or silence_seconds())
+        left = timeout or limits.silence_seconds()
         try:
             reply = getattr(self._actor, method).remote(*args) if self._is_open() else None
             while self._is_open():
                 with contextlib.suppress(ray.exceptions.GetTimeoutError):
-                    return ray.get(reply, timeout=0.5)
-                if time.monotonic() > deadline:
+                    return ray.get(reply, timeout=_POLL_SECONDS)
+                left -= _POLL_SECONDS  # not by the clock, which runs on while the caller is suspended
+                if left < 0:
                     raise WorkerGone("the node stopped answering")
         except ray.exceptions.RayTaskError as error:
             raise NodeError(str(error.cause)) from None

@@ -1,10 +1,11 @@
-"""How many compiles this machine can run at once."""
+"""This machine's memory, and how many compiles it can run at once."""
 
 import contextlib
 import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -12,6 +13,11 @@ BASE_MEMORY = 1 << 30
 MEMORY_PER_CORE = 1 << 30
 _CGROUPS = Path("/sys/fs/cgroup")
 _OWN_GROUPS = Path("/proc/self/cgroup")
+
+
+class Memory(NamedTuple):
+    total: int
+    available: int
 
 
 def default_cores(cgroups: Path = _CGROUPS, own: Path = _OWN_GROUPS) -> int:
@@ -28,14 +34,20 @@ def default_cores(cgroups: Path = _CGROUPS, own: Path = _OWN_GROUPS) -> int:
 
 
 def cores_for_memory(cgroups: Path = _CGROUPS, own: Path = _OWN_GROUPS) -> int:
-    memory = [int(psutil.virtual_memory().available)]
+    return max(1, (memory(cgroups, own).available - BASE_MEMORY) // MEMORY_PER_CORE)
+
+
+def memory(cgroups: Path = _CGROUPS, own: Path = _OWN_GROUPS) -> Memory:
+    host = psutil.virtual_memory()
+    total, available = host.total, host.available
     for folder in _groups(cgroups, own):
         with contextlib.suppress(OSError, ValueError, KeyError):
             (limit,) = _numbers(folder, "memory.max") or _numbers(folder, "memory.limit_in_bytes")
             # Not the group's whole usage, which counts file pages that the kernel can drop.
             stat = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-            memory.append(limit - int(stat.get("anon") or stat["total_rss"]))
-    return max(1, (min(memory) - BASE_MEMORY) // MEMORY_PER_CORE)
+            available = min(available, limit - int(stat.get("anon") or stat["total_rss"]))
+            total = min(total, limit)
+    return Memory(total, available)
 
 
 def _groups(cgroups: Path, own: Path) -> Iterator[Path]:

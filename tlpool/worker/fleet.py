@@ -12,7 +12,7 @@ from tlpool import messages
 from tlpool.cache.store import Cache
 from tlpool.compiler import toolchain
 from tlpool.gpus import Profile
-from tlpool.worker import capacity, wire
+from tlpool.worker import capacity, limits, wire
 from tlpool.worker.handle import WorkerGone, WorkerHandle
 
 NEWS = msgspec.msgpack.Decoder(messages.News)
@@ -77,6 +77,7 @@ class LocalFleet:
     ships_code = False
 
     def __init__(self, emit: Callable[[Event], None], cache: Cache, cores: int | None, batch: bool) -> None:
+        limits.settings()  # refuses a bad one here, and not in the worker
         self._emit = emit
         self._start = messages.Start(socket.gethostname(), batch, tuple(map(str, cache.roots)))
         self._cores = cores or capacity.default_cores()

@@ -8,12 +8,7 @@ import subprocess
 import sys
 import threading
 
-from tlpool.worker import system, wire
-
-
-def silence_seconds() -> float:
-    """How long a worker, or its node, may say nothing before it counts as frozen."""
-    return float(os.environ.get("TLPOOL_SILENCE_SECONDS", 60))
+from tlpool.worker import limits, system, wire
 
 
 class WorkerGone(Exception):
@@ -23,8 +18,8 @@ class WorkerGone(Exception):
 class WorkerHandle:
     def __init__(self, program: str = "tlpool.worker.main", *arguments: str) -> None:
         self._channel, theirs = socket.socketpair()
-        self._channel.settimeout(silence_seconds())
-        self._scratch = system.new_scratch()
+        self._channel.settimeout(limits.silence_seconds())
+        self._scratch, self._lock = system.new_scratch()
         self._closing = threading.Lock()
         with theirs:
             # Its own session: Ctrl-C is the caller's to handle, and the session's id finds all that is ours.
@@ -62,6 +57,7 @@ class WorkerHandle:
             self._process.wait()
             self._channel.close()
             shutil.rmtree(self._scratch, ignore_errors=True)
+            self._lock.close()
 
     def _hang_up(self) -> None:
         with contextlib.suppress(OSError):

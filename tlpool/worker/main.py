@@ -7,19 +7,25 @@ import os
 import resource
 import socket
 import sys
+import time
 import traceback
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from tlpool import messages
-from tlpool.messages import Build, Elaborate, News
-from tlpool.results import headline
+from tlpool.cache import entries
+from tlpool.messages import Build, Built, Elaborate, Elaborated, Lost, News, Outcome
+from tlpool.results import Status, headline
 from tlpool.worker import system, wire
 from tlpool.worker.processes import Children, Failure, Mishap
+from tlpool.worker.room import Room
 from tlpool.worker.tasks import Tasks
 
 _ORDER = msgspec.msgpack.Decoder(messages.Order)
+_LOOK_SECONDS = 0.1  # a job can take some hundreds of megabytes in that time
+_DISK_ATTEMPTS = 3
 _TRIAL_ATTEMPTS = 3
 _TRIAL_SECONDS = 300
 _TRIAL_PRIORITY = 1 << 62
@@ -31,6 +37,7 @@ class Worker:
     ) -> None:
         self._writer = writer
         self._children = children
+        self._room = Room(scratch)
         self._trial_call = start.trial
         self._tasks = Tasks(start, children, scratch, self._tell)
         self._running: dict[int, asyncio.Task[None]] = {}
@@ -54,9 +61,14 @@ class Worker:
 
     async def start(self) -> None:
         try:
-            await self._tasks.parents.warm()
+            try:
+                await self._tasks.parents.warm()
+            except Failure:  # once more: the disk may have been full, or a helper killed
+                await self._room.wait()
+                await self._tasks.parents.warm()
         except Failure as failure:
-            self._tell(messages.Broken(failure.error))
+            advice = "" if self._room.look() else f"\n{self._room.advice}"
+            self._tell(messages.Broken(failure.error + advice))
             return
         self._tell(messages.Ready())
         if stub := self._tasks.parents.stub:
@@ -71,22 +83,58 @@ class Worker:
             self._children.kill_orphans()
             if not self._running:
                 self._tasks.parents.forget_failures()
-            await asyncio.sleep(1)
+            beat = time.monotonic() + 1
+            while time.monotonic() < beat:
+                self._children.watchdog.look()
+                self._room.look()
+                await asyncio.sleep(_LOOK_SECONDS if self._running else 1)
         raise EOFError
 
     async def _do(self, order: Elaborate | Build) -> None:
         try:
-            if isinstance(order, Elaborate):
-                self._tell(await self._tasks.elaborate(order))
-                return
-            built = await self._tasks.build(order)
-            if built.outcome.status.ok or await self._is_sound():
-                self._tell(built)
-        except (Mishap, OSError) as mishap:
-            if await self._is_sound():
-                self._tell(messages.Lost(order.id, str(mishap)))
+            news = await self._with_room(order)
+            # A node that cannot build fails fastest, and so would drain the queue.
+            doubtful = _error(news) and not (isinstance(news, Elaborated) and self._room.look())
+            if not doubtful or await self._is_sound():
+                self._tell(news)
         except Exception:
-            self._tell(messages.Lost(order.id, f"the worker hit a bug in tlpool:\n{traceback.format_exc()}"))
+            self._tell(Lost(order.id, f"the worker hit a bug in tlpool:\n{traceback.format_exc()}"))
+
+    async def _with_room(self, order: Elaborate | Build, reuse: bool = True) -> Elaborated | Built | Lost:
+        """Do a task, and again if it failed for lack of disk space."""
+        note = ""
+        for attempts_left in reversed(range(_DISK_ATTEMPTS)):
+            began = time.monotonic()
+            news = await self._attempt(order, reuse)
+            error = _error(news)
+            outcome = Outcome(Status.FAILED) if isinstance(news, Lost) else news.outcome
+            if not error or outcome.status is Status.TIMEOUT:
+                break
+            if not self._room.explains(error + outcome.log, began):
+                break
+            self._tasks.unpark(order.id)
+            if not (attempts_left and await self._room.wait()):
+                failure = replace(
+                    outcome, error=f"{error}\nThe scratch disk may be full. {self._room.advice}"
+                )
+                return Built(order.id, failure) if isinstance(order, Build) else Elaborated(order.id, failure)
+            note = "tlpool: the scratch disk was full, so this was done again.\n"
+        if note and not isinstance(news, Lost):
+            return replace(news, outcome=replace(news.outcome, log=note + news.outcome.log))
+        return news
+
+    async def _attempt(self, order: Elaborate | Build, reuse: bool) -> Elaborated | Built | Lost:
+        try:
+            if isinstance(order, Elaborate):
+                return await self._tasks.elaborate(order)
+            built = await self._tasks.build(order, reuse)
+        except (Mishap, OSError) as mishap:
+            return Lost(order.id, str(mishap))
+        for entry in built.entries:  # where TileLang ran ptxas itself, it has hashed whatever came out
+            for name, data in entry.files.items():
+                if name.endswith((".cubin", ".so")) and entries.is_cut_short(data):
+                    return Lost(order.id, f"{name} was cut short")
+        return built
 
     def _forget(self, order: Elaborate | Build, task: "asyncio.Task[None]") -> None:
         if self._running.get(order.id) is task:
@@ -105,26 +153,28 @@ class Worker:
         async with self._trying:
             self._next_trial = None
             for _ in range(_TRIAL_ATTEMPTS):
-                try:
-                    error = await self._build_trial(call)
+                news = await self._build_trial(call)
+                if not isinstance(news, Lost):
                     break
-                except (Mishap, OSError) as mishap:
-                    error = str(mishap)
-            if error:
+            if error := _error(news):
                 self._tell(messages.Broken(f"it cannot build a trial kernel: {headline(error)}"))
             return not error
 
-    async def _build_trial(self, call: messages.Call) -> str | None:
+    async def _build_trial(self, call: messages.Call) -> Elaborated | Built | Lost:
         number = next(self._trial_ids)
-        elaborated = await self._tasks.elaborate(Elaborate(number, _TRIAL_PRIORITY, _TRIAL_SECONDS, call))
-        if not elaborated.asked or (request := elaborated.asked[0].request) is None:
-            return elaborated.outcome.error
+        news = await self._with_room(Elaborate(number, _TRIAL_PRIORITY, _TRIAL_SECONDS, call))
+        if not isinstance(news, Elaborated) or not news.asked or (request := news.asked[0].request) is None:
+            return news
         order = Build(number, _TRIAL_PRIORITY, _TRIAL_SECONDS, call, request, parked=number)
-        return (await self._tasks.build(order, reuse=False)).outcome.error
+        return await self._with_room(order, reuse=False)
 
     def _tell(self, news: News) -> None:
         if not self._writer.is_closing():
             self._writer.write(wire.frame(wire.encode(news)))
+
+
+def _error(news: Elaborated | Built | Lost) -> str | None:
+    return news.reason if isinstance(news, Lost) else news.outcome.error
 
 
 async def _serve(channel: socket.socket, scratch: Path, owner: int) -> None:
@@ -153,6 +203,7 @@ async def _serve(channel: socket.socket, scratch: Path, owner: int) -> None:
 
 def main() -> None:
     owner = os.getppid()
+    system.wake_when_orphaned()
     system.reset_signals()
     system.adopt_orphans()
     with contextlib.suppress(ValueError, OSError):  # each child takes several descriptors

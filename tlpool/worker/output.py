@@ -29,10 +29,13 @@ class Output:
         text, self._tail, self._dropped = self._tail.decode(errors="replace"), b"", 0
         return note + text
 
+    def peek(self) -> str:
+        self._read()
+        return self._tail.decode(errors="replace")
+
     def take_stack(self) -> str:
         """Cut faulthandler's dump out of the output, and keep the frames that are not tlpool's."""
-        self._read()
-        text = self._tail.decode(errors="replace")
+        text = self.peek()
         dumps = _STACK.findall(text)
         if not dumps:
             return ""

@@ -15,12 +15,15 @@ from typing import Any
 import msgspec
 import psutil
 
+from tlpool.cache import entries
 from tlpool.results import Status
-from tlpool.worker import steps, system, wire
-from tlpool.worker.handle import silence_seconds
+from tlpool.worker import limits, steps, system, wire
 from tlpool.worker.output import Output
+from tlpool.worker.watchdog import Verdict, Watchdog
 
+MAX_ANSWER_BYTES = 1 << 30
 _ANSWER = msgspec.msgpack.Decoder(steps.Answer)
+_KILLED = re.compile(r"Killed( signal|$)|signal 9", re.M)  # what a compiler says of its own child
 
 
 class Failure(Exception):
@@ -35,10 +38,24 @@ class Mishap(Exception):
     """A process was lost, and the task may not be to blame."""
 
 
+class OverLimit(Failure, Mishap):
+    """A process took too much memory: a failure if it ran for one task, a mishap for those that shared it."""
+
+
+def _condemned(verdict: Verdict, who: str, when: str = "") -> Exception:
+    if not verdict.own_fault:
+        return Mishap(f"{who} {verdict.reason}")
+    return OverLimit(
+        Status.FAILED,
+        f"{who[0].upper()}{who[1:]} {verdict.reason}{when}. Set {limits.JOB_MEMORY} to allow more.",
+    )
+
+
 class Children:
     """The worker's own children: those that it started, and orphans that it adopted."""
 
     def __init__(self) -> None:
+        self.watchdog = Watchdog()
         self._exits: dict[int, asyncio.Future[int | None]] = {}
         asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)
 
@@ -62,21 +79,25 @@ class Children:
         env.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")  # fewer page faults in ptxas
         with contextlib.closing(Output()) as output:
             pid, exited = self.spawn(command, {**env, "TMPDIR": str(folder)}, output)
+            self.watchdog.guard(pid)
             try:
                 async with asyncio.timeout(timeout):
                     code = await asyncio.shield(exited)
             finally:
                 system.kill(-pid)
+                verdict = self.watchdog.verdict(pid)
+                self.watchdog.release(pid)
             text = output.take()
-            if (
-                code == -signal.SIGKILL
-                or code == 128 + signal.SIGKILL
-                or re.search(r"Killed( signal|$)|signal 9", text, re.M)
-            ):
-                raise Mishap(f"{Path(command[0]).name} was killed, perhaps for lack of memory")
-            if code and "No space left on device" in text:
-                raise Mishap(f"the disk of {folder.parent} is full")
-            return code == 0, text
+        name = Path(command[0]).name
+        if verdict:
+            raise _condemned(verdict, f"the compiler {name}")
+        if code in (-signal.SIGKILL, 128 + signal.SIGKILL) or (code and _KILLED.search(text)):
+            raise Mishap(f"{name} was killed, perhaps for lack of memory")
+        if code and "No space left on device" in text:
+            raise Mishap(f"{name} could not write: No space left on device")
+        if code == 0 and "-o" in command and _is_cut_short(Path(command[command.index("-o") + 1])):
+            raise Mishap(f"the output of {name} was cut short")  # ptxas exits with 0 on a full disk
+        return code == 0, text
 
     def kill_orphans(self) -> None:
         self._kill_children(spare=self._exits)
@@ -101,14 +122,21 @@ class Children:
                     exited.set_result(os.waitstatus_to_exitcode(ended[1]))
 
 
+def _is_cut_short(file: Path) -> bool:
+    with contextlib.suppress(FileNotFoundError), file.open("rb") as stream:
+        return entries.is_cut_short(start := stream.read(4)) and entries.is_cut_short(start + stream.read())
+    return False
+
+
 class Python:
     """The warm parent, or a process forked from it."""
 
-    def __init__(self, channel: socket.socket, output: Output, scratch: Path) -> None:
+    def __init__(self, channel: socket.socket, output: Output, scratch: Path, watchdog: Watchdog) -> None:
         channel.setblocking(False)
         self.output = output
         self._channel = channel
         self._scratch = scratch
+        self._watchdog = watchdog
         self._pid: int | None = None
         self._exited: asyncio.Future[int | None] = asyncio.get_running_loop().create_future()
         self._streams: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
@@ -118,7 +146,7 @@ class Python:
         ours, theirs = socket.socketpair()
         with theirs:
             theirs.set_inheritable(True)
-            python = cls(ours, Output(), scratch)
+            python = cls(ours, Output(), scratch, children.watchdog)
             command = [
                 sys.executable,
                 "-P",
@@ -137,7 +165,7 @@ class Python:
 
     async def fork(self) -> "Python":
         ours, theirs = socket.socketpair()
-        child = Python(ours, Output(), self._scratch)
+        child = Python(ours, Output(), self._scratch, self._watchdog)
         status, their_status = os.pipe()
         born = child._watch(status)
         try:
@@ -149,8 +177,10 @@ class Python:
                 theirs.close()
                 os.close(child.output.write_end)
                 os.close(their_status)
-            async with asyncio.timeout(silence_seconds() / 2):
+            async with asyncio.timeout(limits.silence_seconds() / 2):
                 child._pid = await born
+            self._watchdog.guard(child._pid)
+            (self._scratch / str(child._pid)).mkdir(exist_ok=True)
         except (TimeoutError, EOFError, ConnectionError, BlockingIOError):
             child.close()
             self.close()
@@ -158,7 +188,6 @@ class Python:
         except BaseException:
             child.close()  # it exits on finding its channel closed
             raise
-        (self._scratch / str(child._pid)).mkdir(exist_ok=True)
         return child
 
     async def ask(self, step: steps.Step | None, phase: str, timeout: float) -> steps.Answer:
@@ -167,13 +196,19 @@ class Python:
         reader, writer = self._streams
         if step:
             writer.write(wire.frame(wire.encode(step)))
-        reading = asyncio.ensure_future(wire.receive_async(reader))
+        reading = asyncio.ensure_future(wire.receive_async(reader, MAX_ANSWER_BYTES))
         try:
             async with asyncio.timeout(timeout):
                 # Not the channel alone: a grandchild may hold it open.
                 either: list[asyncio.Future[Any]] = [reading, self._exited]
                 await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
                 await asyncio.wait([reading], timeout=0.2)
+                if reading.done() and isinstance(reading.exception(), wire.TooLarge):
+                    raise Failure(
+                        Status.FAILED,
+                        f"The job's kernels pass the limit of {MAX_ANSWER_BYTES >> 30} GiB in phase {phase}. "
+                        "Split it into several jobs.",
+                    )
                 if not reading.done() or reading.exception():
                     raise self._death(await asyncio.shield(self._exited), phase)
         finally:
@@ -181,6 +216,8 @@ class Python:
                 reading.exception()
         answer: steps.Answer = _ANSWER.decode(reading.result())
         if isinstance(answer, steps.Failed):
+            if phase == "lower" and _KILLED.search(f"{answer.error}\n{self.output.peek()}"):
+                raise Mishap("a compiler was killed, perhaps for lack of memory")
             raise Failure(Status.FAILED, answer.error)
         return answer
 
@@ -197,6 +234,7 @@ class Python:
     def close(self) -> None:
         if self._pid is not None:
             system.kill(-self._pid)
+            self._watchdog.release(self._pid)
             shutil.rmtree(self._scratch / str(self._pid), ignore_errors=True)
             self._pid = None
         self.output.close()
@@ -226,6 +264,8 @@ class Python:
         return born
 
     def _death(self, code: int | None, phase: str) -> Exception:
+        if verdict := self._pid and self._watchdog.verdict(self._pid):
+            return _condemned(verdict, "the process", f" in phase {phase}")
         if code is None:
             return Mishap("a parent process died")
         if code == -signal.SIGKILL:

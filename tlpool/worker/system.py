@@ -6,9 +6,11 @@ import fcntl
 import os
 import shutil
 import signal
+import subprocess
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import IO, Any
 
 import psutil
 
@@ -21,6 +23,17 @@ _libc = ctypes.CDLL(None)
 
 def die_with_parent() -> None:
     _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+
+
+def wake_when_orphaned() -> None:
+    """A process that was stopped could otherwise never notice that its parent has died."""
+    _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGCONT, 0, 0, 0)
+
+
+def prefer_for_oom_kill(pid: int) -> None:
+    """If the kernel must kill for memory, it takes the largest such process, and no worker or caller."""
+    with contextlib.suppress(OSError):
+        Path(f"/proc/{pid}/oom_score_adj").write_text("1000")
 
 
 def adopt_orphans() -> None:
@@ -58,22 +71,56 @@ def kill_session(session: int) -> None:
                 kill(process.pid)
 
 
-def new_scratch() -> Path:
-    return Path(tempfile.mkdtemp(prefix=_SCRATCH_PREFIX))
+@contextlib.contextmanager
+def naming_killed_tools() -> Iterator[None]:
+    """TileLang reports a compiler that was killed like one that refused its input. This tells them apart."""
+    stock_wait = subprocess.Popen.wait
+    killed = False
+
+    def wait(tool: "subprocess.Popen[Any]", timeout: float | None = None) -> int:
+        nonlocal killed
+        code = stock_wait(tool, timeout)
+        killed |= code == -signal.SIGKILL
+        return code
+
+    subprocess.Popen.wait = wait  # type: ignore[method-assign,assignment]
+    try:
+        yield
+    except Exception as error:
+        if killed and "timed out" not in str(error):  # TileLang kills what passes its own time limit
+            raise ChildProcessError("a compiler died of signal 9") from None
+        raise
+    finally:
+        subprocess.Popen.wait = stock_wait  # type: ignore[method-assign]
+
+
+def new_scratch() -> tuple[Path, IO[str]]:
+    """A scratch folder, held until the file is closed. Any that nobody holds is cleared by `owning`."""
+    while True:  # it may be cleared before it is held
+        scratch = Path(tempfile.mkdtemp(prefix=_SCRATCH_PREFIX))
+        with contextlib.suppress(FileNotFoundError):
+            return scratch, _lock(scratch, fcntl.LOCK_SH)
 
 
 @contextlib.contextmanager
 def owning(scratch: Path) -> Iterator[None]:
     """Hold a scratch folder and remove it afterwards. Also clears those whose owners were killed."""
-    with (scratch / "lock.new").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        (scratch / "lock.new").rename(scratch / "lock")
-        for other in scratch.parent.glob(f"{_SCRATCH_PREFIX}*"):
-            with contextlib.suppress(OSError), (other / "lock").open("r+") as their_lock:
-                fcntl.flock(their_lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                if other != scratch:
-                    shutil.rmtree(other)
+    with _lock(scratch, fcntl.LOCK_SH):
         try:
+            for other in set(scratch.parent.glob(f"{_SCRATCH_PREFIX}*")) - {scratch}:
+                with contextlib.suppress(OSError):
+                    if other.lstat().st_uid == os.getuid():
+                        with _lock(other, fcntl.LOCK_EX | fcntl.LOCK_NB):
+                            shutil.rmtree(other)
             yield
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _lock(scratch: Path, kind: int) -> IO[str]:
+    with contextlib.ExitStack() as on_failure:
+        lock = on_failure.enter_context((scratch / "lock").open("a+"))
+        fcntl.flock(lock, kind)
+        (scratch / "lock").stat()  # whoever held it before may have cleared the folder
+        on_failure.pop_all()
+    return lock

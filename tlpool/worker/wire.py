@@ -9,6 +9,10 @@ import msgspec
 _LENGTH = struct.Struct("<Q")
 
 
+class TooLarge(Exception):
+    pass
+
+
 def _plain(value: object) -> str:
     if isinstance(value, str):  # TVM hands out its own subclass, but only for long strings
         return "".join(value)
@@ -28,9 +32,11 @@ def receive(channel: socket.socket) -> bytes:
     return _exactly(channel, size)
 
 
-async def receive_async(reader: asyncio.StreamReader) -> bytes:
+async def receive_async(reader: asyncio.StreamReader, limit: int | None = None) -> bytes:
     try:
         (size,) = _LENGTH.unpack(await reader.readexactly(_LENGTH.size))
+        if limit is not None and size > limit:
+            raise TooLarge
         return await reader.readexactly(size)
     except ConnectionError:
         raise EOFError from None

@@ -1,0 +1,60 @@
+"""Whether the scratch disk has room. What fails while it has none is not to blame, and is done again."""
+
+import asyncio
+import contextlib
+import math
+import os
+import re
+import tempfile
+import time
+from pathlib import Path
+
+from tlpool.worker import limits
+
+ENOUGH_BYTES = 64 << 20  # above what a failed compile takes, and has given back by the time that it ends
+ENOUGH_FILES = 256
+_FULL = re.compile(r"No space left on device|Disk quota exceeded|was cut short")
+
+
+class Room:
+    def __init__(self, scratch: Path) -> None:
+        self._scratch = scratch
+        self._short_at = -math.inf
+        self._waits_until = math.inf
+
+    @property
+    def advice(self) -> str:
+        return f"Free some space on the disk of {self._scratch.parent}, or set TMPDIR to another."
+
+    def look(self) -> bool:
+        with contextlib.suppress(OSError):
+            disk = os.statvfs(self._scratch)
+            if (disk.f_blocks and disk.f_bavail * disk.f_frsize < ENOUGH_BYTES) or (
+                disk.f_files and disk.f_favail < ENOUGH_FILES
+            ):
+                self._short_at = time.monotonic()
+                return False
+        return True
+
+    def explains(self, error: str, since: float) -> bool:
+        """Compilers that cannot write do not all say so."""
+        self.look()
+        return self._short_at >= since or bool(_FULL.search(error))
+
+    async def wait(self) -> bool:
+        """Whether there is room again. Tasks share one wait, so a disk that stays full fails them fast."""
+        while not (self.look() and self._can_write()):
+            self._waits_until = min(self._waits_until, time.monotonic() + limits.silence_seconds())
+            if time.monotonic() > self._waits_until:
+                return False
+            await asyncio.sleep(0.2)
+        self._waits_until = math.inf
+        return True
+
+    def _can_write(self) -> bool:
+        """A quota shows in no other way."""
+        with contextlib.suppress(OSError), tempfile.TemporaryFile(dir=self._scratch) as file:
+            file.write(bytes(1 << 16))
+            file.flush()
+            return True
+        return False
