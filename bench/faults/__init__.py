@@ -1,0 +1,1 @@
+"""A seeded fault campaign against real sweeps. docs/faults.md describes it."""
