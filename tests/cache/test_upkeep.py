@@ -1,15 +1,15 @@
 """`ls`, `verify` and `prune`."""
 
 import os
-import shutil
 from pathlib import Path
 
 import pytest
 
 from tests.support import caches, commands, stock
 from tests.support.caches import binary, fill, kernel, key, note, one_of_each, run, tree, trial, tuned
-from tlpool import SetupError
+from tlpool import SetupError, checking
 from tlpool.cache import patience, pruning
+from tlpool.cache.lookup import Finding
 from tlpool.cache.store import Cache
 from tlpool.cli import units
 from tlpool.messages import Entry
@@ -83,18 +83,18 @@ def test_a_cubin_that_was_added_at_the_first_launch_is_checked(cache):
 
 @pytest.mark.parametrize("harm", [Path.unlink, lambda file: os.truncate(file, 0)], ids=["gone", "emptied"])
 def test_verify_finds_harm_to_any_file_and_repair_moves_only_its_entry(tmp_path, harm):
-    whole = fill(tmp_path / "whole", one_of_each())
-    for number, name in enumerate(tree(whole)):
+    for number, name in enumerate(tree(fill(tmp_path / "whole", one_of_each()))):
         (entry,) = [entry for entry in one_of_each() if name.startswith(entry.path)]
+        other = kernel("other")
         if name == entry.path and harm is Path.unlink:
             continue
-        cache = shutil.copytree(whole, tmp_path / str(number))
+        cache = fill(tmp_path / str(number), [entry, other])
         harm(cache / name)
         before = tree(cache)
         assert f"damaged {cache / entry.path}" in run(cache, "verify", status=1)
         assert tree(cache) == before
         assert "1 moved aside" in run(cache, "verify", "--repair")
-        assert held(cache, one_of_each()) == [path for path in paths(*one_of_each()) if path != entry.path]
+        assert held(cache, [entry, other]) == [other.path]
         assert len(tree(cache)) == len(before) and "all whole" in run(cache, "verify")
 
 
@@ -291,3 +291,14 @@ def test_the_commands_import_no_heavy_library_and_help_imports_no_more(tmp_path,
         tmp_path,
     )
     assert printed.count("Example: tlpool cache") == 5 and "Added 2 kernels" in printed
+
+
+def test_prune_removes_nothing_if_a_jobs_kernels_are_not_known(cache, monkeypatch):
+    found = [
+        checking.Checked("good", "H100", key("a"), Finding("hit")),
+        checking.Checked("bad", "H100", None, Finding("failed", ("NameError",))),
+    ]
+    monkeypatch.setattr(checking, "check", lambda *_: found)
+    before = tree(fill(cache, [kernel("a"), kernel("b")]))
+    assert "NameError" in run(cache, "prune", "--not-in", caches.RECORDING, status=1)
+    assert tree(cache) == before

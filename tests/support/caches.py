@@ -114,6 +114,10 @@ def tree(root):
     return {str(file.relative_to(root)): (file.read_bytes(), os.access(file, os.X_OK)) for file in files}
 
 
+def contents(root):
+    return {name: data for name, (data, _) in tree(root).items()}
+
+
 def run(cache, *words, status=0):
     """Returns what it printed. Bad input raises SetupError."""
     done = CliRunner().invoke(app, [*map(str, words), "--cache-dir", str(cache)], catch_exceptions=False)

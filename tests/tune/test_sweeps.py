@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 
 import tlpool
-from tests.support import loopback, stock
+from tests.support import caches, loopback, stock
 from tlpool import Job, Tensor, gpus
 from tlpool.tune.search import Limits, Search
 from tlpool.tune.tuning import Tuning
@@ -165,10 +165,14 @@ def test_another_reference_or_fresh_ignores_saved_trials(ran):
     assert ran.launches["fresh"][9] and not ran.results["fresh"].trials[0].resumed
 
 
-def test_a_stock_autotune_call_returns_the_winner_at_once(ran):
+def test_a_stock_autotune_call_returns_the_winner_at_once_also_from_a_bundle(ran, tmp_path, cache):
     assert ran.results["tuned"].config["work"] == ran.results["eager"].config["work"] == 100
+    assert "3 tuning results" in caches.run(ran.cache, "pack", tmp_path / "bundle")
+    caches.run(cache, "unpack", tmp_path / "bundle")
+    for part in ("0.1.16", "tlpool/trials-v1"):
+        assert caches.contents(cache / part) == caches.contents(ran.cache / part) != {}
     stock.assert_hits(
-        ran.cache,
+        cache,
         f"""
         import tunable
         from tilelang.autotuner import AutoTuner
@@ -181,7 +185,7 @@ def test_a_stock_autotune_call_returns_the_winner_at_once(ran):
         tunable.double(256, **{ran.results["hostile"].config})
         """,
         arch="cpu",
-        cwd=ran.cache,
+        cwd=cache,
     )
 
 
