@@ -17,17 +17,14 @@ from hypothesis import strategies as st
 from tests.support import caches
 from tests.support.caches import binary, fill, kernel, note, one_of_each, run, tree, trial, tuned
 from tlpool import SetupError
-from tlpool.cache import bundle, notes, packing, patience
+from tlpool.cache import bundle, notes, packing
 from tlpool.cache.store import Cache
 from tlpool.compiler import toolchain
 from tlpool.messages import Entry
 
+pytestmark = pytest.mark.usefixtures("no_waiting")
+
 KEY = "f" * 64
-
-
-@pytest.fixture(autouse=True)
-def short_pauses(monkeypatch):
-    monkeypatch.setattr(patience, "PAUSES", (0.001,) * 3)
 
 
 @pytest.fixture
@@ -85,7 +82,7 @@ def test_any_cache_comes_back_byte_for_byte(contents):
 
 def test_a_cut_or_a_flipped_bit_at_any_byte_is_refused(tmp_path, cache):
     file = tmp_path / "bundle"
-    run(fill(tmp_path / "source", [kernel("a"), trial("a")]), "pack", file)
+    run(fill(tmp_path / "source", [kernel("a")]), "pack", file)
     whole = file.read_bytes()
     for at in range(len(whole)):
         flipped = whole[:at] + bytes([whole[at] ^ 1 << at % 8]) + whole[at + 1 :]

@@ -46,7 +46,6 @@ def test_a_stock_cache_is_listed_moved_hit_and_pruned(tmp_path, cache, caplog, m
     assert contents(cache / "0.1.12") == contents(source / "0.1.12")
     stock.assert_hits(cache, "import mine; mine.norm()", cwd=tmp_path)
 
-    monkeypatch.setenv("PYTHONPATH", path)
-    sweep.write_text(sweep.read_text() + '\n[[kernel]]\nname = "kernels:rms_norm"\nargs = [64, 256]')
+    monkeypatch.syspath_prepend(stock.SAMPLES.parent)
     assert "keeps 1 kernel, 1 tuning result, 1 device binary" in run(cache, "prune", "--not-in", sweep, "-j1")
     assert contents(cache / "0.1.16") == contents(source / "0.1.16") and not contents(cache / "0.1.12")

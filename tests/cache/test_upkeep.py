@@ -14,6 +14,8 @@ from tlpool.cache.store import Cache
 from tlpool.cli import units
 from tlpool.messages import Entry
 
+pytestmark = pytest.mark.usefixtures("no_waiting")
+
 SOURCES = {"device_kernel.cu": b"__global__ void __launch_bounds__(1, 1) f_kernel(", "host_kernel.cu": b"h"}
 BACKENDS = {
     "cython": ({**SOURCES, "kernel_lib.so": caches.elf("-arch sm_90a -arch sm_80 ")}, "sm_80+sm_90a"),
@@ -30,11 +32,6 @@ BACKENDS = {
         "cuda",
     ),
 }
-
-
-@pytest.fixture(autouse=True)
-def short_pauses(monkeypatch):
-    monkeypatch.setattr(patience, "PAUSES", (0.001,) * 3)
 
 
 def held(root, entries):

@@ -1,6 +1,8 @@
 """Small caches in TileLang's layouts, made with no compile, and the cache commands run in this process."""
 
+import contextlib
 import hashlib
+import io
 import json
 import os
 import struct
@@ -8,7 +10,8 @@ import time
 from pathlib import Path
 
 import msgspec
-from typer.testing import CliRunner
+import pytest
+import typer
 
 from tlpool import recording
 from tlpool.cache import notes
@@ -21,6 +24,7 @@ RECORDING = SAMPLES / "v1.tlrec"
 RECORDED = [kernel.request for kernel in recording.read(RECORDING)]
 NEW, OLD = "0.1.16/linux-x86_64", "0.1.12/linux-x86_64"
 DAY = 86400
+_COMMAND = typer.main.get_command(app)
 
 
 def key(name):
@@ -120,6 +124,7 @@ def contents(root):
 
 def run(cache, *words, status=0):
     """Returns what it printed. Bad input raises SetupError."""
-    done = CliRunner().invoke(app, [*map(str, words), "--cache-dir", str(cache)], catch_exceptions=False)
-    assert done.exit_code == status, done.output
-    return done.output
+    with contextlib.redirect_stdout(io.StringIO()) as printed, pytest.raises(SystemExit) as exited:
+        _COMMAND.main([*map(str, words), "--cache-dir", str(cache)])
+    assert exited.value.code == status, printed.getvalue()
+    return printed.getvalue()
