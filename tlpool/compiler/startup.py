@@ -4,7 +4,7 @@ import gc
 import tempfile
 from pathlib import Path
 
-from tlpool.compiler import callbacks, heap, toolchain, versions
+from tlpool.compiler import callbacks, heap, proofs, toolchain, versions
 from tlpool.nvcc.host import HostBuild
 
 
@@ -12,11 +12,11 @@ def start(scratch: Path) -> HostBuild | None:
     """Returns the warm-up kernel's host step, if there is an nvcc, for its headers."""
     gc.disable()  # importing makes many objects and no garbage
     heap.keep_small()
-    import torch
+    with proofs.installed_after(scratch):
+        import torch
 
-    torch.set_num_threads(1)  # a fork after a threaded op hangs at its next one
-
-    versions.require_hooks()
+        torch.set_num_threads(1)  # a fork after a threaded op hangs at its next one
+        versions.require_hooks()
     from tlpool.compiler import capture, elaborate, lower, profile, rewrites, trial  # noqa: F401
 
     capture.install()
