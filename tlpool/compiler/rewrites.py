@@ -6,18 +6,24 @@ of elaboration, and each fresh child would do it again. What is kept here is cod
 
 import ast
 import contextlib
+import copy
+import functools
 import hashlib
+import inspect
 import linecache
 import marshal
 import os
 import pickle
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import CodeType, FunctionType
 from typing import Any
 
 import tilelang
+from tilelang.language import kernel, proxy
+from tilelang.language.eager import ast as rewriter
+from tilelang.language.eager import builder, utils
 
 # What a rewrite depends on was read in these versions' source. Others rewrite every time.
 _VERSIONS = ("0.1.16",)
@@ -58,13 +64,10 @@ class _Shelf:
 
 def install(folder: Path) -> None:
     if tilelang.__version__ in _VERSIONS:
-        from tilelang.language.eager import ast as rewriter
-        from tilelang.language.eager import builder, utils
-
         shelf = _Shelf(folder)
         utils.get_ast = _share_trees(shelf, utils.get_ast)
         rewriter._macro_template = _share_macros(shelf, rewriter._macro_template)
-        builder.mutate = rewriter.mutate = _share_functions(shelf, rewriter, utils)
+        builder.mutate = rewriter.mutate = _share_functions(shelf, rewriter.mutate)
 
 
 def _share_trees(shelf: _Shelf, get_ast: Callable[[Any], ast.AST]) -> Callable[[Any], ast.AST]:
@@ -93,52 +96,74 @@ def _share_macros(shelf: _Shelf, template: Callable[..., Any]) -> Callable[..., 
     return shared
 
 
-def _share_functions(shelf: _Shelf, rewriter: Any, utils: Any) -> Callable[[Any], Any]:
-    """A rewrite also evaluates a few names, such as `T.Kernel`. It is reused only if they are still alike."""
-    stock_mutate, stock_eval, stock_compile = (
-        rewriter.mutate,
-        rewriter.DSLMutator._try_eval,
-        utils.get_compiled_object,
-    )
-    last = threading.local()
+def _share_functions(shelf: _Shelf, mutate: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    return lambda function: _Rewrite(shelf, function) if _is_plain(function) else mutate(function)
 
-    def noting_eval(mutator: Any, node: ast.expr) -> Any:
-        value = stock_eval(mutator, node)
-        vars(last).setdefault("probes", []).append((ast.unparse(node), _role(value)))
-        return value
 
-    def noting_compile(*args: Any, **kwargs: Any) -> Any:
-        last.compiled = stock_compile(*args, **kwargs)
-        return last.compiled
+class _Rewrite:
+    """In place of TileLang's `IRGenerator`, and made only when it is run.
 
-    def shared(function: Any) -> Any:
-        if not _is_plain(function):
-            return stock_mutate(function)
-        closure, names = utils.get_func_nonlocals(function), function.__globals__
-        place = shelf.place(function.__code__, "function", list(closure))
-        if kept := shelf.get(place):
-            code, source, probes = kept
-            values = (
-                rewriter._try_eval(ast.parse(text, mode="eval").body, closure, names) for text, _ in probes
-            )
-            if [_role(value) for value in values] == [role for _, role in probes]:
-                return rewriter.IRGenerator(
-                    gen=FunctionType(marshal.loads(code), names)(**closure), source=source
-                )
-        last.probes = []
-        made = stock_mutate(function)
-        if not made.extra_type_hints:  # those are live objects
-            shelf.put(place, (marshal.dumps(last.compiled.__code__), made.source, last.probes))
-        return made
+    A library rewrites all its jit functions at import, and one that returns a `T.prim_func` never runs
+    its own rewrite. Names keep the values that they had at decoration.
+    """
 
-    rewriter.DSLMutator._try_eval, utils.get_compiled_object = noting_eval, noting_compile
-    return shared
+    def __init__(self, shelf: _Shelf, function: FunctionType) -> None:
+        self._shelf, self._function = shelf, function
+        self._closure, self._names = utils.get_func_nonlocals(function), dict(function.__globals__)
+        self._file = inspect.getsourcefile(function) or inspect.getfile(function)
+        self._path = str(Path(self._file).absolute())
+        self._place = shelf.place(function.__code__, "function", list(self._closure))
+        place = shelf.place(function.__code__, "annotations")
+        if (annotations := shelf.get(place)) is None:
+            self._tree = utils.get_ast(function)
+            shelf.put(place, annotations := list(_annotations(self._tree)))
+        mutator = self._mutator()
+        for statement, arguments in annotations:
+            mutator._parse_arg_annot(statement, arguments)
+        self.extra_type_hints = mutator.extra_type_hints
+
+    @functools.cached_property
+    def gen(self) -> Any:
+        """A rewrite evaluates a few names, such as `T.Kernel`. It is reused only if they are still alike."""
+        mutator = self._mutator()
+        code, probes = self._shelf.get(self._place) or (None, [])
+        if code is None or any(_role(mutator._try_eval(node)) != role for node, role in probes):
+            code, probes = self._rewrite(mutator)
+            self._shelf.put(self._place, (code, probes))
+        return FunctionType(marshal.loads(code), self._function.__globals__)(**self._closure)
+
+    @property
+    def source(self) -> str:
+        return ast.unparse(ast.fix_missing_locations(self._mutator().visit(utils.get_ast(self._function))))
+
+    def _rewrite(self, mutator: Any) -> tuple[bytes, list[tuple[ast.expr, object]]]:
+        evaluate, probes = mutator._try_eval, []
+
+        def noting(node: ast.expr) -> Any:
+            probes.append((copy.deepcopy(node), _role(value := evaluate(node))))
+            return value
+
+        mutator._try_eval = noting
+        tree = mutator.visit(vars(self).pop("_tree", None) or utils.get_ast(self._function))
+        made = utils.get_compiled_object(tree, "make_closure", self._file, self._function.__globals__)
+        return marshal.dumps(made.__code__), probes
+
+    def _mutator(self) -> Any:
+        return rewriter.DSLMutator(self._closure, self._names, self._path)
+
+
+def _annotations(node: ast.AST) -> Iterator[tuple[ast.AnnAssign, set[str]]]:
+    """Statements such as `A: T.Tensor[...]`, each with its function's arguments, in the rewriter's order."""
+    if isinstance(node, ast.FunctionDef):
+        arguments = {arg.arg for arg in ast.iter_child_nodes(node.args) if isinstance(arg, ast.arg)}
+        yield from ((line, arguments) for line in node.body if isinstance(line, ast.AnnAssign))
+    for child in ast.iter_child_nodes(node):
+        if not isinstance(child, ast.expr):
+            yield from _annotations(child)
 
 
 def _role(value: Any) -> tuple[object, ...]:
     """All that the rewriter asks of a value."""
-    from tilelang.language import kernel, proxy
-
     return (
         type(value).__module__,
         type(value).__qualname__,
