@@ -49,6 +49,8 @@ def test_a_header_that_redefines_names_keeps_its_kernels_apart():
             ["--cubin", "-O3", "-Xptxas", "-O1", "--ptxas-options=-v", "-include", "a.h"],
             ("nvcc", "-O3", "-include", "a.h"),
         ),
+        (["--cubin", "-O3", *["--use_fast_math", "-O3"] * 2], ("nvcc", "-O3", "--use_fast_math")),
+        (["--cubin", "-O3", "-O2", "-O3"], ("nvcc", "-O3", "-O2", "-O3")),
         (["--cubin", "-rdc=true"], None),
         (["--cubin", "-G"], None),
         (["--fatbin"], None),
@@ -56,6 +58,20 @@ def test_a_header_that_redefines_names_keeps_its_kernels_apart():
 )
 def test_only_known_flags_are_pooled_and_ptxas_options_stay_with_their_kernel(flags, front):
     assert command.DeviceBuild(("nvcc", *flags), "").front_flags() == front
+
+
+@pytest.mark.parametrize(
+    ("include", "code", "more", "kept"),
+    [
+        ("tl_templates/cuda/gemm.h", "", (), False),
+        ("mine.h", "", (), True),
+        ("tl_templates/cuda/gemm.h", "", ("-include", "mine.h"), True),
+        ("tl_templates/cuda/gemm.h", "fastertransformer::bf16hadd(a, b);", (), True),
+    ],
+)
+def test_the_bf16_switch_splits_batches_only_where_it_can_matter(include, code, more, kept):
+    unit = merge.parse(f'#include <{include}>\nextern "C" __global__ void k() {{ {code} }}')
+    assert ("-DENABLE_BF16" in merge.needed(("nvcc", "-DENABLE_BF16", *more), unit)) == kept
 
 
 NOISE = ["{\n.reg .b32 t;\n}\n", "// }\n", '.pragma "}";\n', "mov.b64 {%r1, %r2}, %rd1;\n", "ret;\n"]

@@ -12,6 +12,7 @@ from tlpool.request import Usage
 _FRONT = re.compile(
     r"-ccbin=.+|-O[0-3]|-lineinfo|-arch=sm_\w+|--?std=c\+\+\d+|-[IDU].+|-w|--?use_fast_math"
     r"|--?expt-(relaxed-constexpr|extended-lambda)|--?(ftz|prec-div|prec-sqrt|fmad)=\w+|--?diag-suppress=.+"
+    r"|-Wno-deprecated-declarations"
 )
 _FRONT_WITH_VALUE = ("-include", "-I", "-D", "-U", "-isystem", "-diag-suppress", "--diag-suppress")
 _PTXAS = ("--ptxas-options", "-Xptxas")
@@ -36,13 +37,21 @@ class DeviceBuild(msgspec.Struct, frozen=True):
             elif flag in _PTXAS:
                 next(flags, None)
             elif _FRONT.fullmatch(flag):
-                kept.append(flag)
+                if not _repeats(flag, kept):
+                    kept.append(flag)
             elif flag != "--cubin" and flag.partition("=")[0] not in _PTXAS:
                 return None
         return tuple(kept) if "--cubin" in self.command else None
 
     def is_verbose(self) -> bool:
         return any(re.search(r"(^|[=,])(-v|--verbose)(,|$)", flag) for flag in self.command)
+
+
+def _repeats(flag: str, earlier: Sequence[str]) -> bool:
+    """Libraries pass flags that TileLang has passed already, which would split batches for nothing."""
+    if flag.startswith("-O"):
+        return [other for other in earlier if other.startswith("-O")][-1:] == [flag]
+    return flag == "--use_fast_math" and flag in earlier
 
 
 def to_ptx(front_flags: Sequence[str], source: Path, output: Path) -> list[str]:

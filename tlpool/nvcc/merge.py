@@ -61,6 +61,14 @@ def parse(source: str) -> Unit | None:
     return Unit(tuple(includes), tuple(fixed), first_line, body, kernels, shared_arrays)
 
 
+def needed(flags: tuple[str, ...], unit: Unit) -> tuple[str, ...]:
+    """The flags that can matter to this source. In TileLang's headers, ENABLE_BF16 only adds a namespace."""
+    foreign = "-include" in flags or any("<tl_templates/" not in line for line in unit.fixed_includes)
+    if foreign or "fastertransformer" in unit.body:
+        return flags
+    return tuple(flag for flag in flags if flag != "-DENABLE_BF16")
+
+
 def tag(index: int) -> str:
     """What a member's names start with inside a batch."""
     return f"__tlp{index}_"

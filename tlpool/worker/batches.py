@@ -52,6 +52,7 @@ class Batches:
         unit = merge.parse(build.source) if flags and not build.is_verbose() else None
         if flags is None or unit is None:
             return None
+        flags = merge.needed(flags, unit)
         member = _Member(unit, flags, meter, cost, asyncio.get_running_loop().create_future())
         self._enqueue((flags, unit.fixed_includes), [member])
         return await member.module
