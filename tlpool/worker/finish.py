@@ -162,9 +162,12 @@ class Finisher:
             name = os.path.normpath(path[0])
             if not any(file == name or file.startswith(name + os.sep) for file in code.files):
                 return path[0]
-            for file, data in () if copies.exists() else code.files.items():
-                Path(f"{copies}{file}").parent.mkdir(parents=True, exist_ok=True)
-                Path(f"{copies}{file}").write_bytes(data)
+            if not copies.exists():
+                with self._folder() as staged:  # a full disk must not leave half of them
+                    for file, data in code.files.items():
+                        Path(f"{staged}{file}").parent.mkdir(parents=True, exist_ok=True)
+                        Path(f"{staged}{file}").write_bytes(data)
+                    staged.rename(copies)
             return f"{copies}{name}"
 
         flags = [re.sub(r"(?:^|(?<=^-I)|(?<==))/.+", relocate, flag) for flag in device.command[1:]]
