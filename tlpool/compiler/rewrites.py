@@ -136,7 +136,7 @@ class _Rewrite:
     def source(self) -> str:
         return ast.unparse(ast.fix_missing_locations(self._mutator().visit(utils.get_ast(self._function))))
 
-    def _rewrite(self, mutator: Any) -> tuple[bytes, list[tuple[ast.expr, object]]]:
+    def _rewrite(self, mutator: Any) -> tuple[bytes, list[Any]]:
         evaluate, probes = mutator._try_eval, []
 
         def noting(node: ast.expr) -> Any:
