@@ -173,7 +173,8 @@ class Process:
 
         try:
             heap.reserve()
-            plan = lower.lower(captured, self._scratch / "cache")
+            with system.naming_killed_tools():
+                plan = lower.lower(captured, self._scratch / "cache")
             _check_answers()
             self._answer(steps.Lowered(plan))
         except BaseException as error:
