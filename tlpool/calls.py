@@ -15,6 +15,7 @@ from tlpool.messages import Call, Code, Context, Origin
 from tlpool.recording import Recorded
 
 TRIAL = "tlpool.compiler.trial:tiny"
+MAX_CALL_BYTES = 64 << 20
 
 Snapshots = dict[tuple[tuple[str, ...], frozenset[str]], code.Snapshot]
 
@@ -43,6 +44,11 @@ class Packer:
             pickled = pickling.dumps(by_name)
         except Exception as error:
             raise SetupError(f"{job} cannot be sent to a worker: {error}") from error
+        if len(pickled.data) > MAX_CALL_BYTES:
+            raise SetupError(
+                f"{job} is over the limit of {MAX_CALL_BYTES >> 20} MiB once pickled. "
+                "Describe tensors with tlpool.Tensor, and pass other large data as a file's name."
+            )
         if self._snapshots is None:
             return Call(self._context, origin, pickled.data), None
         first = os.path.basename(origin.file) if origin.file else None

@@ -213,8 +213,10 @@ class Dispatcher:
         else:
             build = self._builds[run.key]
             ledger, build.running_with, self._keys[run.task] = build.owner, build.timeout, run.key
-            note = notes.read(self._cache, run.key)
+            note = gather.note_of(self._cache, run.key)
             if note is None:
+                if run.parked is not None:  # or the worker would hold its batches for this kernel
+                    self.fleet.send(run.worker, messages.Cancel(run.parked))
                 failure = Outcome(Status.FAILED, f"The cache {self._cache.root} was cleared during the run.")
                 self._built(run.task, Ending(failure.status, failure.error), failure, None)
                 return
