@@ -1,6 +1,6 @@
 """`tlpool cache ls` and `verify` on 10,000 kernels, whole process. `python -m bench cache`.
 
-The cache is the sample sweep's entries, device binaries and notes, copied under new keys: about 3 GB.
+The cache is the sample sweep's entries, device binaries and notes, copied under new keys: 1.6 GB.
 It is timed with its notes, and then without them, as stock TileLang would have left it.
 """
 

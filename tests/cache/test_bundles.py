@@ -6,8 +6,8 @@ import struct
 import tempfile
 import tracemalloc
 import zlib
-from collections import namedtuple
 from pathlib import Path
+from types import SimpleNamespace
 
 import msgspec
 import pytest
@@ -184,7 +184,7 @@ def test_a_file_past_the_limit_is_refused_unread(packed, cache):
 
 
 def test_a_bundle_that_does_not_fit_is_refused(packed, cache, monkeypatch):
-    monkeypatch.setattr(packing.shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(100))
+    monkeypatch.setattr(packing.shutil, "disk_usage", lambda _: SimpleNamespace(total=10**9, free=100))
     with pytest.raises(SetupError, match="are free"):
         run(cache, "unpack", packed)
     assert not cache.exists()
@@ -272,12 +272,14 @@ def test_unpack_says_how_this_machine_differs(tmp_path, cache, monkeypatch, capl
 
 def test_pack_overwrites_only_a_bundle(packed, tmp_path):
     source = tmp_path / "source"
-    (tmp_path / "sweep.toml").write_text("[[kernel]]")
+    (tmp_path / "sweep").write_text("[[kernel]]")
     os.mkfifo(tmp_path / "pipe")
-    for name in ("sweep.toml", "pipe", "source"):
+    for name in ("sweep", "pipe", "source"):
         with pytest.raises(SetupError, match="is not a bundle"):
             run(source, "pack", tmp_path / name)
-    assert (tmp_path / "sweep.toml").read_text() == "[[kernel]]"
+    assert (tmp_path / "sweep").read_text() == "[[kernel]]"
+    with pytest.raises(SetupError, match="named like a source"):
+        run(source, "pack", tmp_path / "new.TOML")
     with pytest.raises(SetupError, match="folder exists"):
         run(source, "pack", tmp_path / "no" / "bundle")
     before = tree(tmp_path)

@@ -154,6 +154,9 @@ def test_a_mistyped_cache_is_no_healthy_one(cache, command):
     with pytest.raises(SetupError, match="There is no cache at"):
         run(cache, command)
     assert not cache.exists()
+    for inner in list(Path(kernel("a").path).parents)[:-1]:
+        with pytest.raises(SetupError, match="inside a cache"):
+            run(fill(cache, [kernel("a")]) / inner, command)
 
 
 def test_prune_by_age_takes_a_kernel_with_its_note_and_aliases(cache):
@@ -169,14 +172,15 @@ def test_prune_by_age_takes_a_kernel_with_its_note_and_aliases(cache):
     assert held(cache, old + young) == paths(*young)
 
 
-def test_prune_by_size_takes_the_oldest_and_no_more_than_it_must(cache):
+def test_prune_by_size_takes_device_binaries_then_the_oldest_and_no_more(cache):
     entries = [kernel(name) for name in "abcde"]
     for days, entry in enumerate(entries):
         fill(cache, [entry], days)
+    fill(cache, [binary("youngest")])
     size = sum(map(len, entries[0].files.values()))
     for limit, count in ((5 * size, 5), (3 * size, 3), (3 * size - 1, 2), (0, 0)):
         run(cache, "prune", "--max-size", f"{limit}B")
-        assert held(cache, entries) == paths(*entries[:count])
+        assert held(cache, [*entries, binary("youngest")]) == paths(*entries[:count])
 
 
 def test_prune_keeps_all_that_the_sources_use(cache):

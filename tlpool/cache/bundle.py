@@ -96,13 +96,13 @@ def check_destination(path: Path) -> None:
         folder = Path(os.path.realpath(path)).parent
         if not folder.is_dir() or not os.access(folder, os.W_OK):
             raise SetupError(f"The bundle {path} cannot be written. Check that its folder exists.")
+        hint = "Name the bundle first: tlpool cache pack kernels.tlpack [SOURCE...]"
+        if path.suffix.lower() in (".toml", ".tlrec"):
+            raise SetupError(f"{path} is named like a source, and not like a bundle. {hint}")
         if path.exists():
             with path.open("rb") if path.is_file() else contextlib.nullcontext() as file:
                 if not file or not _MAGIC.startswith(file.read(len(_MAGIC))):
-                    raise SetupError(
-                        f"{path} exists and is not a bundle, so it is left alone. "
-                        "Name the bundle first: tlpool cache pack FILE [SOURCE...]"
-                    )
+                    raise SetupError(f"{path} exists and is not a bundle, so it is left alone. {hint}")
 
 
 class Writer:

@@ -25,15 +25,15 @@ _ELF_TABLES = struct.Struct("<32xQQ6xHHHH2x")  # offsets of the two tables, then
 
 
 def is_binary(entry_path: str) -> bool:
-    return PurePosixPath(entry_path).parent.name.endswith("-binaries")  # each kind of device has a folder
+    return _folder_name(entry_path).endswith("-binaries")  # each kind of device has a folder
 
 
 def is_tuned(entry_path: str) -> bool:
-    return PurePosixPath(entry_path).parent.name == TUNED
+    return _folder_name(entry_path) == TUNED
 
 
 def is_lone_file(entry_path: str) -> bool:
-    return is_binary(entry_path) and bool(PurePosixPath(entry_path).suffix)
+    return is_binary(entry_path) and "." in entry_path.rpartition("/")[2]
 
 
 def read(root: Path, path: str) -> Entry:
@@ -110,7 +110,7 @@ def _unindexed_damage(entry: Entry) -> str | None:
         if name not in entry.files:
             return f"{name} is missing"
     if not is_binary(entry.path):
-        stems = {PurePosixPath(name).stem for name in entry.files}
+        stems = {name.rsplit(".", 1)[0] for name in entry.files}
         for stem in _STEMS:
             if stem not in stems:
                 return f"{stem} is missing"
@@ -128,8 +128,13 @@ def _unindexed_damage(entry: Entry) -> str | None:
     return None
 
 
+def _folder_name(entry_path: str) -> str:
+    """Without pathlib, which would take a fifth of a large cache's verification."""
+    return entry_path.rpartition("/")[0].rpartition("/")[2]
+
+
 def _binary_format(entry_path: str) -> str:
-    return f"tilelang.{PurePosixPath(entry_path).parent.name.removesuffix('-binaries')}-binary-cache.v1"
+    return f"tilelang.{_folder_name(entry_path).removesuffix('-binaries')}-binary-cache.v1"
 
 
 def _is_json(data: bytes) -> bool:

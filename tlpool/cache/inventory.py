@@ -105,6 +105,11 @@ def scan(cache: Cache) -> Contents:
         )
     walk = _Walk()
     items = [item for root in roots for item in walk.items(root)]
+    for root in () if items else roots:
+        if root.name == "kernels" or any(map(os.path.isdir, (root / "kernels", *root.glob("*-*/kernels")))):
+            raise SetupError(
+                f"{root} is a folder inside a cache. Name the one above TileLang's version number."
+            )
     return Contents(items, list(walk.unreadable.values()))
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import json
 import re
 from collections.abc import Iterator
 
@@ -11,11 +10,10 @@ import msgspec
 from tlpool.messages import Entry
 from tlpool.request import Param
 
-_FUNCTION = re.compile(
-    rb"__global__ void (?:__\w+__\([^)]*\) )*(\w+)\("  # CUDA and HIP
-    rb"|@cute\.kernel\s+def (\w+)\("
-    rb"|^(?:TVM_DLL )?(?:int32_t|void) (\w+)\(",  # the CPU
-    re.MULTILINE,
+_FUNCTIONS = (
+    re.compile(rb"__global__ void (?:__\w+__\([^)]*\) )*(\w+)\("),  # CUDA and HIP
+    re.compile(rb"@cute\.kernel\s+def (\w+)\("),
+    re.compile(rb"^(?:TVM_DLL )?(?:int32_t|void) (\w+)\(", re.MULTILINE),  # the CPU
 )
 _DEVICE_MAGICS = (b"\x7fELF", b"\x50\xed\x55\xba")  # a cubin, a fat binary
 _MAX_PARAMS_SHOWN = 3
@@ -26,19 +24,28 @@ class _Mark(msgspec.Struct):
     key: str
 
 
+def tells(file_name: str) -> bool:
+    """Whether a name, an architecture or a mark is ever read from this file."""
+    return file_name.endswith((".so", ".cubin")) or file_name.startswith(
+        ("device_kernel.", "params.j", "tlpool.")
+    )
+
+
 def signature(entry: Entry) -> str:
     """The name, and the first parameters unless they are pickled."""
-    found = _FUNCTION.search(device_source(entry))
-    name = b"".join(found.groups(b"")).decode().removesuffix("_kernel") if found else "?"
+    source = device_source(entry)
+    found = next(filter(None, (function.search(source) for function in _FUNCTIONS)), None)
+    name = found[1].decode().removesuffix("_kernel") if found else "?"
     try:
         return spell(name, tuple(_params(entry.files["params.json"])))
-    except (ValueError, LookupError, TypeError, RecursionError):
+    except (ValueError, msgspec.DecodeError, LookupError, TypeError, RecursionError):
         return name
 
 
 def spell(name: str, params: tuple[Param, ...]) -> str:
-    words = [f"{p.dtype}[{', '.join(map(str, p.shape))}]" if p.shape else p.dtype for p in params]
-    return f"{name}({', '.join(words[:_MAX_PARAMS_SHOWN] + ['...'] * (len(words) > _MAX_PARAMS_SHOWN))})"
+    shown = params[:_MAX_PARAMS_SHOWN]
+    words = [f"{p.dtype}[{', '.join(map(str, p.shape))}]" if p.shape else p.dtype for p in shown]
+    return f"{name}({', '.join(words + ['...'] * (shown != params))})"
 
 
 def gpu(entry: Entry) -> str:
@@ -65,8 +72,9 @@ def glibc(entry: Entry) -> tuple[int, ...]:
 
 
 def tuned_by_tlpool(entry: Entry) -> _Mark | None:
-    with contextlib.suppress(KeyError, ValueError, msgspec.DecodeError, RecursionError):
-        return msgspec.json.decode(entry.files["tlpool.json"], type=_Mark)
+    if "tlpool.json" in entry.files:
+        with contextlib.suppress(ValueError, msgspec.DecodeError, RecursionError):
+            return msgspec.json.decode(entry.files["tlpool.json"], type=_Mark)
     return None
 
 
@@ -101,9 +109,9 @@ def _after(marker: bytes, pattern: bytes, entry: Entry) -> Iterator[str]:
 
 def _params(text: bytes) -> Iterator[Param]:
     """TVM's JSON is a list of nodes that name each other by index."""
-    document = json.loads(text)
+    document = msgspec.json.decode(text)
     nodes = document["nodes"]
-    for index in nodes[document["root_index"]]["data"]:
+    for index in nodes[document["root_index"]]["data"][: _MAX_PARAMS_SHOWN + 1]:
         pairs = nodes[index]["data"]
         fields = {nodes[key]["data"]: nodes[at]["data"] for key, at in zip(*[iter(pairs)] * 2, strict=True)}
         sizes = (nodes[at]["data"] for at in fields["shape"])

@@ -1,11 +1,13 @@
 """The kernels and tuning results of a cache, by name."""
 
+import os
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from tlpool.cache import inventory, labels, notes
+from tlpool.cache import labels, notes
 from tlpool.cache.inventory import Item, Kind
-from tlpool.cache.store import Cache, CacheError
+from tlpool.cache.store import Cache
+from tlpool.messages import Entry
 
 
 class Row(NamedTuple):
@@ -25,11 +27,21 @@ def rows(cache: Cache, items: Sequence[Item]) -> Iterator[Row]:
             yield Row(item, *noted[item.key])
         elif item.kind in (Kind.KERNEL, Kind.TUNED):
             try:
-                entry = inventory.read(cache, item)
-            except CacheError:
+                entry = _telling_part(item)
+            except OSError:
                 yield Row(item, "(cannot be read)", "?")
                 continue
-            if entry:
-                mark = labels.tuned_by_tlpool(entry)
-                name = f"{'tuned ' * (item.kind is Kind.TUNED)}{labels.signature(entry)}"
-                yield Row(item, name, mark.model if mark else labels.gpu(entry))
+            mark = labels.tuned_by_tlpool(entry)
+            name = f"{'tuned ' * (item.kind is Kind.TUNED)}{labels.signature(entry)}"
+            yield Row(item, name, mark.model if mark else labels.gpu(entry))
+
+
+def _telling_part(item: Item) -> Entry:
+    """Reading whole entries, and through pathlib, would double the time of a listing."""
+    files = {}
+    with os.scandir(f"{item.root}/{item.path}") as found:
+        for file in found:
+            if labels.tells(file.name) and file.is_file():
+                with open(file.path, "rb", buffering=0) as opened:
+                    files[file.name] = opened.readall()
+    return Entry(item.path, files)

@@ -119,10 +119,10 @@ def _has(cache: Cache, kind: Kind, path: str) -> bool:
 
 
 def _require_space(root: Path, size: int) -> None:
-    free = shutil.disk_usage(next(folder for folder in (root, *root.parents) if os.path.exists(folder))).free
-    if size > free:
+    disk = shutil.disk_usage(next(folder for folder in (root, *root.parents) if os.path.exists(folder)))
+    if disk.total and size > disk.free:  # some FUSE file systems report only zeros
         raise SetupError(
-            f"The bundle needs {size / 1e6:,.1f} MB in {root}, and {free / 1e6:,.1f} MB are free. "
+            f"The bundle needs {size / 1e6:,.1f} MB in {root}, and {disk.free / 1e6:,.1f} MB are free. "
             "Make room, as with `tlpool cache prune`."
         )
 

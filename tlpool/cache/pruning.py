@@ -25,7 +25,7 @@ class Rules:
 
 
 def choose(cache: Cache, items: Sequence[Item], rules: Rules) -> list[Group]:
-    """Leftovers, then the oldest first. `items` are those of every root."""
+    """`items` are those of every root."""
     now = time.time()
     own = [item for item in items if item.root == cache.root]
     owner = {alias: note.request.key for note in notes.read_all(cache) for alias in note.request.aliases}
@@ -50,16 +50,20 @@ def choose(cache: Cache, items: Sequence[Item], rules: Rules) -> list[Group]:
         candidates = [group for group in candidates if others.issuperset(group)]
         if rules.max_age is None and rules.max_size is None:
             return chosen + candidates
-    left = size_of([own]) - size_of(chosen)
+    young: list[Group] = []
     for group in candidates:
         too_old = rules.max_age is not None and now - _written(group) > rules.max_age
-        if too_old or (rules.max_size is not None and left > rules.max_size):
-            chosen.append(group)
-            left -= size_of([group])
+        (chosen if too_old else young).append(group)
+    left = _size([own]) - _size(chosen)
+    for group in sorted(young, key=lambda group: group[0].kind is not Kind.BINARY):  # no hit needs those
+        if rules.max_size is None or left <= rules.max_size:
+            break
+        chosen.append(group)
+        left -= _size([group])
     return chosen
 
 
-def size_of(groups: Sequence[Group]) -> int:
+def _size(groups: Sequence[Group]) -> int:
     return sum(item.size for group in groups for item in group)
 
 

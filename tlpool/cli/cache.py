@@ -70,13 +70,13 @@ def verify(
 def prune(
     sources: Annotated[
         list[Path] | None,
-        typer.Argument(metavar="[SOURCE...]", help="Sweep files and recordings, for --not-in."),
+        typer.Argument(metavar="SOURCE", help="Sweep files and recordings, for --not-in."),
     ] = None,
     older_than: Annotated[
         str | None, typer.Option(metavar="AGE", help="Remove what was written longer ago, as in 12h or 30d.")
     ] = None,
     max_size: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="Remove the oldest until this is left, as in 10GB.")
+        str | None, typer.Option(metavar="SIZE", help="Shrink to this, as in 10GB, oldest first.")
     ] = None,
     not_in: Annotated[
         bool,
@@ -139,7 +139,7 @@ def pack(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="The bundle to write.")],
     sources: Annotated[
         list[Path] | None,
-        typer.Argument(metavar="[SOURCE...]", help="Sweep files and recordings. Default: the whole cache."),
+        typer.Argument(metavar="SOURCE", help="Sweep files and recordings. Default: the whole cache."),
     ] = None,
     gpu: options.Gpus = None,
     cache_dir: options.CacheDir = None,
@@ -197,9 +197,7 @@ def unpack(
     here = toolchain.describe()
     for needs in moved.needs:
         if lacking := " and ".join(upkeep.lacks(here, needs)):
-            _log.warning(
-                f"{upkeep.describe(needs)}. This machine has {lacking}, and will not get those hits."
-            )
+            _log.warning(f"{upkeep.describe(needs)}. This machine has {lacking}, and cannot use them.")
         else:
             _say(f"{upkeep.describe(needs)}.")
     _exit_with(moved.left_out)
