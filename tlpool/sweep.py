@@ -170,6 +170,9 @@ def _kernel(table: _KernelTable, base: str) -> Kernel:
             raise SetupError("an empty table in `exclude` would remove every job.")
         for name in rule.keys() - known:
             raise SetupError(f"`exclude` names {name!r}, which no job has.{nearest(name, known)}")
+    # Before any job is made. Each axis of two or more values at least doubles the count.
+    axes = sorted(map(len, table.grid.values()), reverse=True)[:64]
+    check_count(len(table.cases) * len(table.configs or [{}]) * math.prod(axes))
 
     kernel: str | Job = table.name.strip()
     if table.factory is not None:

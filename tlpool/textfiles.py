@@ -1,5 +1,6 @@
 """Reading the TOML files that users write."""
 
+import re
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -7,6 +8,9 @@ from typing import Any
 from tlpool.errors import SetupError
 
 MAX_BYTES = 16 << 20
+MAX_KEY_PARTS = 32  # tomllib's time and memory grow with the square of this
+_KEY_PART = r"""[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+\."""
+_LONG_KEY = re.compile(rf"(?:^|[\[{{,])(?:{_KEY_PART}){{{MAX_KEY_PARTS}}}", re.M)
 
 
 def read_toml(path: Path) -> dict[str, Any]:
@@ -15,12 +19,18 @@ def read_toml(path: Path) -> dict[str, Any]:
             data = file.read(MAX_BYTES + 1)
         if len(data) > MAX_BYTES:
             raise SetupError(f"{path}: the file is larger than the limit of {MAX_BYTES >> 20} MiB.")
-        return tomllib.loads(data.decode("utf-8-sig"))
+        if _LONG_KEY.search(text := data.decode("utf-8-sig")):
+            raise SetupError(f"{path}: a dotted key has more than {MAX_KEY_PARTS} parts.")
+        return tomllib.loads(text)
     except OSError as error:
         raise SetupError(f"{path}: {error.strerror}.") from None
     except UnicodeDecodeError:
         raise SetupError(f"{path}: the file is not UTF-8 text. Save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
         raise SetupError(f"{path}: not valid TOML: {error}.") from None
+    except SetupError:
+        raise
+    except ValueError:
+        raise SetupError(f"{path}: a number has too many digits.") from None
     except RecursionError:
         raise SetupError(f"{path}: values are nested too deeply.") from None
