@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import tlpool
-from tlpool.cli import check, doctor, gpus, record, tune, warm
+from tlpool.cli import cache, check, doctor, gpus, record, tune, warm
 from tlpool.errors import SetupError
 
 app = typer.Typer(
@@ -26,6 +26,7 @@ app.command(
     context_settings={"allow_interspersed_args": False},
 )(record.record)
 app.command(epilog="Example: tlpool check app.tlrec", cls=check.Command)(check.check)
+app.add_typer(cache.app, name="cache")
 app.command(epilog="Example: tlpool gpus --dump > card.toml")(gpus.gpus)
 app.command(epilog="Example: tlpool doctor --address auto -g H100")(doctor.doctor)
 
