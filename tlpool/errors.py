@@ -1,7 +1,9 @@
 """The two exceptions that callers see, and the wording that errors share."""
 
+import contextlib
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 
 class SetupError(ValueError):
@@ -17,3 +19,12 @@ def nearest(word: str, choices: Iterable[str]) -> str:
     spellings = {choice.lower(): choice for choice in choices}
     close = difflib.get_close_matches(word.lower(), spellings, n=1, cutoff=0.5)
     return f" Did you mean {spellings[close[0]]!r}?" if close else ""
+
+
+@contextlib.contextmanager
+def errors_named(path: Path) -> Iterator[None]:
+    """A failure to read or write the user's file is bad input."""
+    try:
+        yield
+    except OSError as error:
+        raise SetupError(f"{path}: {error.strerror}.") from None

@@ -25,7 +25,7 @@ import msgspec
 
 from tlpool.cache import entries, inventory
 from tlpool.cache.inventory import OWN_FILES, Kind
-from tlpool.errors import SetupError
+from tlpool.errors import SetupError, errors_named
 from tlpool.messages import Entry
 
 FORMAT_VERSION = 1
@@ -92,7 +92,7 @@ def compress(entry: Entry) -> bytes:
 
 def check_destination(path: Path) -> None:
     """`pack sweep.toml`, with the bundle's name forgotten, must not cost the sweep."""
-    with _errors_named(path):
+    with errors_named(path):
         folder = Path(os.path.realpath(path)).parent
         if not folder.is_dir() or not os.access(folder, os.W_OK):
             raise SetupError(f"The bundle {path} cannot be written. Check that its folder exists.")
@@ -136,7 +136,7 @@ def writing(path: Path) -> Iterator[Writer]:
     check_destination(path)
     target = Path(os.path.realpath(path))
     partial = target.with_name(f".tlpool-{uuid.uuid4().hex}.part")
-    with _errors_named(path):
+    with errors_named(path):
         try:
             with partial.open("xb") as file:
                 yield Writer(path, file)
@@ -224,7 +224,7 @@ class Reader:
             self._refuse(f"a record cannot be understood: {str(error)[:200]}")
 
     def _read(self, at: int, size: int) -> bytes:
-        with _errors_named(self._path):
+        with errors_named(self._path):
             return os.pread(self._file.fileno(), size, at)
 
     def _refuse(self, why: str) -> NoReturn:
@@ -233,7 +233,7 @@ class Reader:
 
 @contextlib.contextmanager
 def reading(path: Path) -> Iterator[Reader]:
-    with _errors_named(path):
+    with errors_named(path):
         if not stat.S_ISREG(path.stat().st_mode):
             raise SetupError(f"{path}: a bundle must be a plain file, since it is checked before it is used.")
         file = path.open("rb")
@@ -260,11 +260,3 @@ def _check_totals(path: Path, members: int, size: int, file_size: int | None) ->
     else:
         return
     raise SetupError(f"{path}: the bundle {excess}. Pack fewer sources into each bundle.")
-
-
-@contextlib.contextmanager
-def _errors_named(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise SetupError(f"{path}: {error.strerror}.") from None
