@@ -47,8 +47,11 @@ class _Reached(BaseException):
     """Leaves the job at its first compile, past any `except Exception` of the user's."""
 
 
-def find(call: Callable[[], object]) -> TunerCall | None:
-    """Run a job until TileLang has made the tuner's key. None if it asks for a plain kernel, or fails."""
+def find(call: Callable[[], object], on_kernel: Callable[[Any, Any], None]) -> TunerCall | None:
+    """Run a job until TileLang has made the tuner's key. None if it asks for a plain kernel, or fails.
+
+    `on_kernel` is given a plain kernel's TIR and `out_idx`.
+    """
     generate_key = AutoTuner.generate_cache_key
 
     def at_key(tuner: Any, *args: Any, **kwargs: Any) -> NoReturn:
@@ -61,7 +64,8 @@ def find(call: Callable[[], object]) -> TunerCall | None:
         given = " or ".join(name for name in _CALLBACKS if getattr(tuner.profile_args, name) is not None)
         raise _Reached(TunerCall(tuner, key, f"TileLang caches no result for a tuner that has a {given}"))
 
-    def at_compile(*_: Any, **__: Any) -> NoReturn:
+    def at_compile(_cache: Any, func: Any, out_idx: Any, *_: Any, **__: Any) -> NoReturn:
+        on_kernel(func, out_idx)
         raise _Reached(None)
 
     with (

@@ -58,6 +58,7 @@ class Bench:
         self._module_of = module_of
         self._device = "cpu" if context.profile.kind == "c" else "cuda"
         self._kernels: dict[str, Any] = {}
+        self._likely: Any = None  # the job's kernel with no config, whose inputs the others likely share
         self._tuner: autotuned.TunerCall | None = None
         self._recipe = workload.Recipe({}, None, None, checking.Tolerance())
         self._workload: tuple[str, workload.Workload] | None = None
@@ -102,7 +103,11 @@ class Bench:
                 *job.args, **job.kwargs
             )
 
-        self._tuner, self._workload = autotuned.find(call), None
+        def note(func: Any, out_idx: Any) -> None:
+            self._likely = workload.outline(func, out_idx)
+
+        self._likely = self._workload = None
+        self._tuner = autotuned.find(call, note)
         self._recipe = workload.Recipe(given, reference, supplier, checking.Tolerance(step.rtol, step.atol))
         if self._tuner:
             own = self._tuner.tuner.profile_args
@@ -127,6 +132,15 @@ class Bench:
         )
         digest = fingerprint.of(recipe.reference, recipe.supplier, recipe.judge, settings)
         return Opened(digest, recipe.reference is not None, self._tuner.configs() if self._tuner else None)
+
+    def rehearse(self) -> None:
+        """While the first kernel is being built: make its inputs, and pay CUDA's costs of first use."""
+        likely, self._likely = self._likely, None
+        if likely and self._device == "cuda":
+            with contextlib.suppress(Exception):  # a real kernel meets the same error, and reports it
+                work = self._workload_for(likely)
+                work.flaw(work.expected, work.written())
+                timing.on_gpu(lambda: None, lambda: None, 1)
 
     def load(self, step: Load) -> Loaded:
         key = step.request.key

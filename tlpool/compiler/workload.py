@@ -4,10 +4,12 @@ import inspect
 import random
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import numpy
 import torch
+from tilelang.engine.lower import extrac_params
 from tilelang.engine.param import KernelParam
 from tilelang.utils.tensor import TensorSupplyType, get_tensor_supply
 
@@ -33,6 +35,13 @@ def signature(kernel: Any) -> str:
     return str([_input_params(kernel), kernel.adapter.result_idx])
 
 
+def outline(func: Any, out_idx: Any) -> Any:
+    """As much of a kernel as its inputs depend on."""
+    indices = [out_idx] if isinstance(out_idx, int) else out_idx or []
+    adapter = SimpleNamespace(result_idx=[int(index) % len(func.params) for index in indices])
+    return SimpleNamespace(prim_func=func, params=extrac_params(func), adapter=adapter)
+
+
 class Workload:
     def __init__(self, recipe: Recipe, kernel: Any, device: str) -> None:
         self._recipe = recipe
@@ -50,14 +59,14 @@ class Workload:
         self._pristine = [_copy(value) for value in supplied]
         self.inputs = [_copy(value) for value in supplied]
 
-        self._expected: list[Any] = []
+        self.expected: list[Any] = []
         self._expected_writes: dict[int, Any] = {}
         if recipe.reference:
             theirs = [_copy(value) for value in supplied]
             taken = _arity(recipe.reference, len(theirs))
-            self._expected = _listed(recipe.reference(*theirs[:taken]))
+            self.expected = _listed(recipe.reference(*theirs[:taken]))
             self._expected_writes = {index: theirs[index] for index in self._changed(theirs)}
-            if all(value is None for value in self._expected) and not self._expected_writes:
+            if all(value is None for value in self.expected) and not self._expected_writes:
                 raise ValueError("The reference returns nothing and writes to no argument.")
 
     def written(self) -> list[int]:
@@ -72,7 +81,7 @@ class Workload:
         if self._recipe.reference is None:
             return None
         outputs = [(f"Output {number}", got, None) for number, got in enumerate(_listed(returned))]
-        expected = self._expected
+        expected = self.expected
         if not outputs and self._expected_writes:
             expected = []  # an in-place operation also returns its argument
         elif not outputs:
