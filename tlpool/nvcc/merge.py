@@ -61,10 +61,13 @@ def parse(source: str) -> Unit | None:
     return Unit(tuple(includes), tuple(fixed), first_line, body, kernels, shared_arrays)
 
 
+def has_only_stock_headers(flags: Sequence[str], fixed_includes: Sequence[str]) -> bool:
+    return "-include" not in flags and all("<tl_templates/" in line for line in fixed_includes)
+
+
 def needed(flags: tuple[str, ...], unit: Unit) -> tuple[str, ...]:
     """The flags that can matter to this source. In TileLang's headers, ENABLE_BF16 only adds a namespace."""
-    foreign = "-include" in flags or any("<tl_templates/" not in line for line in unit.fixed_includes)
-    if foreign or "fastertransformer" in unit.body:
+    if not has_only_stock_headers(flags, unit.fixed_includes) or "fastertransformer" in unit.body:
         return flags
     return tuple(flag for flag in flags if flag != "-DENABLE_BF16")
 
@@ -79,7 +82,11 @@ def file_name(index: int) -> str:
 
 
 def merge(units: Sequence[Unit]) -> str:
-    parts = union([unit.includes for unit in units])
+    return "".join(union([unit.includes for unit in units])) + bodies(units)
+
+
+def bodies(units: Sequence[Unit]) -> str:
+    parts = []
     for index, unit in enumerate(units):
         # Dynamic shared arrays are renamed too: neighbours may declare them with another alignment.
         names = (*unit.kernels, *unit.shared_arrays)

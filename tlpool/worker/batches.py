@@ -1,27 +1,33 @@
 """Gathering lowered kernels into nvcc runs.
 
 A batch starts when it is full, or when a core would otherwise idle: no kernel is held back for company.
+It goes to a fork of an nvcc that has read its headers already, and failing that to a plain one.
 Costs are seconds of lowering, of which nvcc takes about NVCC_SHARE again.
 """
 
 import asyncio
+import contextlib
 import shutil
 import tempfile
 import time
+from collections import deque
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tlpool.nvcc import command, merge, ptx
+from tlpool.nvcc import command, merge, primed, ptx
 from tlpool.results import Span
 from tlpool.worker.cores import Cores, Meter, Rank, Stage
+from tlpool.worker.primed import Key, Shelf
 from tlpool.worker.processes import Children, Mishap
 
-FULL_COST = 24.0
+FULL_COST = 8.0
 FULL_COST_ALL_CORES = 128.0  # on few cores a long batch leaves none idle, so batches may be larger
 FULL_COUNT = 96
-HEADER_SECONDS = 3.0
-NVCC_SHARE = 0.35
+FORK_SECONDS = 0.8  # what a batch takes whatever is in it
+HEADER_SECONDS = 3.0  # and what it takes more in a plain nvcc
+PRIME_EARLY_CORES = 4  # with fewer, waiting to see more of the includes is the better use of a core
+NVCC_SHARE = 0.5
 MAX_WAIT_SECONDS = 90.0  # for a kernel that is unlike the rest of a long sweep
 BUDGET_SECONDS = 30.0  # a batch's own deadline is this and a multiple of its cost
 BUDGET_FACTOR = 5
@@ -36,12 +42,19 @@ class _Member:
     module: "asyncio.Future[str | None]"
     since: float = field(default_factory=time.monotonic)
 
+    @property
+    def key(self) -> Key:
+        return self.flags, self.unit.fixed_includes
+
 
 class Batches:
     def __init__(self, cores: Cores, children: Children, scratch: Path) -> None:
         self._cores = cores
         self._children = children
         self._scratch = scratch
+        self._shelf = Shelf(children, scratch)
+        self._priming: set[Key] = set()
+        self._seen: deque[Key] = deque(maxlen=64)
         self._groups: dict[Hashable, list[_Member]] = {}
         self._running: dict[asyncio.Task[None], float] = {}  # and when each would end, but for its headers
         self._next: asyncio.Task[None] | None = None
@@ -54,7 +67,7 @@ class Batches:
             return None
         flags = merge.needed(flags, unit)
         member = _Member(unit, flags, meter, cost, asyncio.get_running_loop().create_future())
-        self._enqueue((flags, unit.fixed_includes), [member])
+        self._enqueue(member.key, [member])
         return await member.module
 
     def _enqueue(self, group: Hashable, members: list[_Member]) -> None:
@@ -62,19 +75,33 @@ class Batches:
         self._claim_a_core()
 
     def _claim_a_core(self) -> None:
-        if self._next is None and self._groups:
+        if self._next is None and self._free_groups():
             self._next = asyncio.create_task(self._run_next())
 
-    def _full_cost(self) -> float:
-        return max(FULL_COST, FULL_COST_ALL_CORES / max(self._cores.count, 2))
+    def _free_groups(self) -> dict[Hashable, list[_Member]]:
+        return {group: them for group, them in self._groups.items() if them[0].key not in self._priming}
+
+    def _needs_priming(self, members: list[_Member]) -> bool:
+        key, units = members[0].key, [member.unit for member in members if not member.module.done()]
+        # Priming costs a little more than one plain run, so a lone kernel must have had a forerunner.
+        worth_it = len(units) > 1 or key in self._seen or self._cores.count >= PRIME_EARLY_CORES
+        return worth_it and bool(units) and self._shelf.can_prime(key) and not self._shelf.find(key, units)
+
+    def _fixed_seconds(self, key: Key) -> float:
+        return FORK_SECONDS + (0 if self._shelf.can_prime(key) else HEADER_SECONDS)
+
+    def _full_cost(self, key: Key) -> float:
+        least = FULL_COST * self._fixed_seconds(key) / FORK_SECONDS
+        return max(least, FULL_COST_ALL_CORES / max(self._cores.count, 2))
 
     def _first_group(self) -> tuple[Rank, Hashable]:
         ranked = []
-        for group, members in self._groups.items():
+        for group, members in self._free_groups().items():
             priority = max(member.meter.priority for member in members)
             cost = sum(member.cost for member in members)
             due = (
-                cost >= self._full_cost()
+                cost >= self._full_cost(members[0].key)
+                or (self._cores.count >= PRIME_EARLY_CORES and self._needs_priming(members))
                 or len(members) >= FULL_COUNT
                 or time.monotonic() - members[0].since > MAX_WAIT_SECONDS
                 or not (self._cores.front_waits(priority, self._rank) or self._cores.lowering())
@@ -85,21 +112,19 @@ class Batches:
     def _rank(self) -> Rank:
         return self._first_group()[0]
 
-    def _take(self) -> list[_Member]:
+    def _take(self, group: Hashable, priority: int) -> list[_Member]:
         """A full batch, or near the end this core's share of what is left, so that all end together."""
-        (first, _, _), group = self._first_group()
+        key = self._groups[group][0].key
         members = [member for member in self._groups[group] if not member.module.done()]
         cost = sum(member.cost for member in members)
-        share = self._full_cost() * 1.5
-        if members and not self._cores.front_waits(-first, self._rank):
+        share = self._full_cost(key) * 1.5
+        if members and not self._cores.front_waits(priority, self._rank):
             waiting = [member.cost for others in self._groups.values() for member in others]
             coming = self._cores.lowering() * sum(waiting) / len(waiting)
             unfinished = [(end - time.monotonic()) / NVCC_SHARE for end in self._running.values()]
             share = min(share, self._level(sum(waiting) + coming, unfinished))
-            if (
-                self._cores.contended()
-            ):  # a further batch reads the headers again, on a core that has other work
-                share = max(share, HEADER_SECONDS / NVCC_SHARE / 2)
+            if self._cores.contended():  # a further batch has its fixed cost, on a core with other work
+                share = max(share, self._fixed_seconds(key) / NVCC_SHARE / 2)
         parts = max(1, round(cost / max(share, 1e-6)), len(members) // (FULL_COUNT * 3 // 2) + 1)
         members.sort(key=lambda member: -member.cost)
         taken = members[::parts]
@@ -119,12 +144,17 @@ class Batches:
         task = asyncio.current_task()
         assert task is not None
         async with self._cores.hold(self._rank) as core:
-            members = self._take()
+            (first, _, _), group = self._first_group()
             self._next = None
+            if self._needs_priming(self._groups[group]):
+                await self._prime(self._groups[group], core)
+                return
+            self._seen.append(self._groups[group][0].key)
+            members = self._take(group, -first)
             self._claim_a_core()
             self._running[task] = time.monotonic() + NVCC_SHARE * sum(member.cost for member in members)
             try:
-                if len(members) > 1:
+                if len(members) > 1 or (members and self._shelf.find(members[0].key, [members[0].unit])):
                     await self._run(members, core, task)
                 else:
                     _settle(members)
@@ -133,6 +163,29 @@ class Batches:
                 _settle(members)
             finally:
                 del self._running[task]
+
+    async def _prime(self, members: list[_Member], core: int) -> None:
+        key, meter, start = members[0].key, members[0].meter, time.time()
+        self._priming.add(key)
+        self._claim_a_core()
+        try:
+            await self._shelf.prime(key, [member.unit for member in members])
+        finally:
+            meter.add(Span("headers", meter.node, core, start, time.time()))
+            self._priming.remove(key)
+            self._claim_a_core()
+
+    async def _to_ptx(self, members: list[_Member], folder: Path, budget: float) -> tuple[bool, str]:
+        key, units = members[0].key, [member.unit for member in members]
+        if nvcc := self._shelf.find(key, units):
+            with self._shelf.using(key, nvcc), contextlib.suppress(ConnectionError, BlockingIOError, Mishap):
+                succeeded, printed = await nvcc.compile(units, folder, budget)
+                if succeeded or merge.blamed(command.errors(printed)):
+                    return succeeded, printed
+            self._shelf.give_up(key)
+        source = folder / "batch.cu"
+        source.write_text(merge.merge(units), encoding="utf-8")
+        return await self._children.run(command.to_ptx(key[0], source, folder / primed.PTX), folder, budget)
 
     async def _run(self, members: list[_Member], core: int, task: "asyncio.Task[None]") -> None:
         def stop_if_unwanted(_: object) -> None:
@@ -145,13 +198,12 @@ class Batches:
         cost = sum(member.cost for member in members)
         budget = min(BUDGET_SECONDS, *(member.meter.remaining for member in members)) + BUDGET_FACTOR * cost
         folder = Path(tempfile.mkdtemp(dir=self._scratch))
-        source, output = folder / "batch.cu", folder / "batch.ptx"
         start = time.time()
         try:
-            source.write_text(merge.merge(units), encoding="utf-8")
-            compile_all = command.to_ptx(members[0].flags, source, output)
-            succeeded, printed = await self._children.run(compile_all, folder, budget)
-            modules = ptx.split(output.read_text(encoding="utf-8"), units) if succeeded else None
+            succeeded, printed = await self._to_ptx(members, folder, budget)
+            modules = (
+                ptx.split((folder / primed.PTX).read_text(encoding="utf-8"), units) if succeeded else None
+            )
         finally:
             shutil.rmtree(folder, ignore_errors=True)
             span = Span("nvcc", members[0].meter.node, core, start, time.time())

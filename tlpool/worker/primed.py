@@ -1,0 +1,161 @@
+"""The worker's primed nvcc processes. Whatever goes wrong with one, a plain nvcc can do its work."""
+
+import asyncio
+import contextlib
+import os
+import re
+import shutil
+import socket
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from tlpool.nvcc import merge, primed
+from tlpool.worker import system
+from tlpool.worker.output import Output
+from tlpool.worker.processes import Children, Mishap
+
+MOST_KEPT = 4  # each holds about 0.4 GB
+IDLE_SECONDS = 120
+START_SECONDS = 60
+
+Key = tuple[tuple[str, ...], tuple[str, ...]]  # the flags, and the includes that must be equal
+
+
+class Primed:
+    """An nvcc that waits at the end of its headers."""
+
+    def __init__(
+        self, children: Children, scratch: Path, flags: Sequence[str], includes: Sequence[str]
+    ) -> None:
+        self.includes = includes
+        self.users = 0
+        self._children, self._flags = children, flags
+        self._folder = Path(tempfile.mkdtemp(dir=scratch))
+        self._macros = self._folder / "macros.h"
+        self._held = contextlib.ExitStack()
+        self._held.callback(shutil.rmtree, self._folder, ignore_errors=True)
+
+    async def start(self, library: Path) -> None:
+        headers = self._folder / primed.HEADERS
+        headers.write_text("".join(self.includes), encoding="utf-8")
+        self._channel, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self._held.enter_context(self._channel).setblocking(False)
+        # By descriptor, since LD_PRELOAD cannot name a path with a space in it.
+        opened = self._held.enter_context(library.open("rb"))
+        preload = f"{os.environ.get('LD_PRELOAD', '')} /proc/{os.getpid()}/fd/{opened.fileno()}"
+        env = {name: value for name, value in os.environ.items() if not re.fullmatch(r"NVCC_\w+_FLAGS", name)}
+        env |= {"TMPDIR": str(self._folder), "LD_PRELOAD": preload, primed.CHANNEL: str(theirs.fileno())}
+        with theirs:
+            theirs.set_inheritable(True)
+            output = self._held.enter_context(contextlib.closing(Output()))
+            pid, _ = self._children.spawn(primed.read_headers(self._flags, headers), env, output)
+        self._held.callback(system.kill, -pid)
+        listing = primed.list_macros(self._flags, headers, self._macros)
+        async with asyncio.timeout(START_SECONDS):
+            listed, _ = await self._children.run(listing, self._folder, START_SECONDS)
+            if not listed or not await asyncio.get_running_loop().sock_recv(self._channel, 1):
+                raise Mishap("nvcc did not stop at the end of its headers")
+
+    async def compile(self, units: Sequence[merge.Unit], folder: Path, timeout: float) -> tuple[bool, str]:
+        """Like `Children.run`. The PTX is left in the folder."""
+        source = folder / "kernels.cu"
+        source.write_text(merge.bodies(units), encoding="utf-8")
+        preprocess = primed.preprocess(self._flags, self._macros, source)
+        succeeded, printed = await self._children.run(preprocess, folder, timeout)
+        if not succeeded:
+            return False, printed
+        with contextlib.ExitStack() as held:
+            output = held.enter_context(contextlib.closing(Output()))
+            ours, theirs = socket.socketpair()
+            held.enter_context(ours).setblocking(False)
+            with theirs, open(output.write_end, "wb") as write_end:
+                socket.send_fds(self._channel, [bytes(folder)], [theirs.fileno(), write_end.fileno()])
+            async with asyncio.timeout(timeout):
+                pid = await _number(ours)
+                self._children.watchdog.guard(pid)
+                held.callback(self._children.watchdog.release, pid)
+                held.callback(system.kill, pid)
+                ours.send(b"g")
+                return await _number(ours) == 0, output.take()
+
+    def close(self) -> None:
+        self._held.close()
+
+
+class Shelf:
+    """A primed nvcc for each of the last few sets of flags."""
+
+    def __init__(self, children: Children, scratch: Path) -> None:
+        self._children, self._scratch = children, scratch
+        self._kept: dict[Key, Primed] = {}  # least recently used first
+        self._timers: dict[Key, asyncio.TimerHandle] = {}
+        self._failed: set[Key] = set()
+        self._library = scratch / "primed.so"
+        self._built = asyncio.create_task(self._build_library())
+
+    def can_prime(self, key: Key) -> bool:
+        # A user's header may be edited while a primed nvcc still holds the old text.
+        return key not in self._failed and merge.has_only_stock_headers(*key)
+
+    def find(self, key: Key, units: Sequence[merge.Unit]) -> Primed | None:
+        nvcc = self._kept.get(key)
+        needed = {include for unit in units for include in unit.includes}
+        return nvcc if nvcc and needed <= set(nvcc.includes) else None
+
+    async def prime(self, key: Key, units: Sequence[merge.Unit]) -> None:
+        before = [self._kept[key].includes] if key in self._kept else []
+        includes = merge.union([*before, *(unit.includes for unit in units)])
+        try:
+            with contextlib.ExitStack() as on_failure:
+                nvcc = Primed(self._children, self._scratch, key[0], includes)
+                on_failure.callback(nvcc.close)
+                await self._built
+                await nvcc.start(self._library)
+                on_failure.pop_all()
+        except (OSError, Mishap):
+            self.give_up(key)
+            return
+        self._drop(key)
+        self._keep(key, nvcc)
+
+    @contextlib.contextmanager
+    def using(self, key: Key, nvcc: Primed) -> Iterator[None]:
+        self._keep(key, nvcc)
+        nvcc.users += 1
+        try:
+            yield
+        finally:
+            nvcc.users -= 1
+            if not nvcc.users and self._kept.get(key) is not nvcc:
+                nvcc.close()
+
+    def give_up(self, key: Key) -> None:
+        """Until the trouble may have passed, these flags go to a plain nvcc."""
+        self._drop(key)
+        self._failed.add(key)
+        asyncio.get_running_loop().call_later(IDLE_SECONDS, self._failed.discard, key)
+
+    def _keep(self, key: Key, nvcc: Primed) -> None:
+        if self._kept.pop(key, None):
+            self._timers.pop(key).cancel()
+        self._kept[key] = nvcc
+        self._timers[key] = asyncio.get_running_loop().call_later(IDLE_SECONDS, self._drop, key)
+        for oldest in list(self._kept)[:-MOST_KEPT]:
+            self._drop(oldest)
+
+    def _drop(self, key: Key) -> None:
+        if nvcc := self._kept.pop(key, None):
+            self._timers.pop(key).cancel()
+            if not nvcc.users:
+                nvcc.close()
+
+    async def _build_library(self) -> None:
+        with contextlib.suppress(OSError, Mishap):  # opening it then fails
+            await self._children.run(primed.build_library(self._library), self._scratch, START_SECONDS)
+
+
+async def _number(reply: socket.socket) -> int:
+    if line := await asyncio.get_running_loop().sock_recv(reply, 64):
+        return int(line)
+    raise Mishap("a primed nvcc died")
