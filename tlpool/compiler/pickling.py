@@ -1,6 +1,7 @@
 """Jobs as bytes. Types are kept, tensors are described, and kernels travel with their source text."""
 
 import dataclasses
+import functools
 import io
 import linecache
 import marshal
@@ -13,14 +14,18 @@ from typing import Any, NamedTuple
 import cloudpickle
 
 from tlpool.compiler.deferred import OPTIONS, Deferred
-from tlpool.jobs import DType, Tensor, describe_tensor
+from tlpool.jobs import DType, Job, Tensor, describe_tensor
 
 _JIT_OPTIONS = tuple(name for name in OPTIONS if name != "debug_root_path")  # a worker writes nothing there
 
 
 class Pickled(NamedTuple):
-    data: bytes
+    parts: tuple[bytes, ...]  # source text, the kernel, the rest. A kernel's jobs share the first two
     modules: frozenset[str]  # the top-level modules that loading may import
+
+    @property
+    def data(self) -> bytes:
+        return b"".join(self.parts)
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -54,15 +59,30 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 def dumps(thing: Any) -> Pickled:
     file = io.BytesIO()
     pickler = _Pickler(file)
-    pickler.dump(thing)
-    return Pickled(pickle.dumps((pickler.sources, file.getvalue())), frozenset(pickler.modules))
+    kernel = thing
+    while isinstance(kernel, Job):
+        kernel = kernel.kernel
+    pickler.dump(kernel)
+    first = file.tell()
+    pickler.dump(thing)  # refers to the kernel through the pickler's memo
+    data = file.getvalue()
+    parts = _shared(pickle.dumps(pickler.sources)), _shared(data[:first]), data[first:]
+    return Pickled(parts, frozenset(pickler.modules))
+
+
+@functools.lru_cache(64)
+def _shared(data: bytes) -> bytes:
+    """One object for equal bytes, or each waiting job would hold a copy of its kernel's file."""
+    return data
 
 
 def loads(data: bytes) -> Any:
-    sources, pickled = pickle.loads(data)
-    for name, lines in sources.items():
+    file = io.BytesIO(data)
+    for name, lines in pickle.load(file).items():
         provide_source(name, lines)
-    return pickle.loads(pickled)
+    unpickler = pickle.Unpickler(file)
+    unpickler.load()
+    return unpickler.load()
 
 
 def provide_source(file_name: str, lines: list[str]) -> None:
