@@ -15,6 +15,7 @@ _COLOURS = {
     "import": "#999999",
     "elaborate": "#56b4e9",
     "lower": "#0072b2",
+    "headers": "#cc79a7",
     "nvcc": "#e69f00",
     "ptxas": "#d55e00",
     "link": "#009e73",
