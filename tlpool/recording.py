@@ -23,7 +23,7 @@ from typing import BinaryIO
 import msgspec
 
 from tlpool import gpus
-from tlpool.errors import SetupError
+from tlpool.errors import SetupError, errors_named
 from tlpool.gpus import Profile
 from tlpool.request import Request
 
@@ -75,7 +75,7 @@ def is_recording(path: Path) -> bool:
 
 def read(path: Path, wanted: Sequence[Profile] = ()) -> list[Kernel]:
     """Each kernel once. `wanted` picks among the recorded GPU types, and may name no other."""
-    with _errors_named(path), path.open("rb") as file:
+    with errors_named(path), path.open("rb") as file:
         count = _read_header(path, file)
         data = _read_rest(path, file)
     found, used = [], 0
@@ -134,7 +134,7 @@ class Writer:
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[tuple[BinaryIO, int]]:
-        with _errors_named(self._path):
+        with errors_named(self._path):
             if self._path.exists() and not stat.S_ISREG(self._path.stat().st_mode):
                 raise SetupError(f"{self._path}: a recording must be a plain file.")
             with open(os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666), "r+b") as file:
@@ -148,14 +148,6 @@ class Writer:
                     file.flush()
                 finally:
                     fcntl.flock(file, fcntl.LOCK_UN)  # closing is not enough if another thread has forked
-
-
-@contextlib.contextmanager
-def _errors_named(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise SetupError(f"{path}: {error.strerror}.") from None
 
 
 def _read_header(path: Path, file: BinaryIO) -> int:
