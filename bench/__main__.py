@@ -5,9 +5,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bench import compare, recording, tuning
+from bench import cache, compare, recording, tuning
 
-PARTS = ("mix", "real", "small", "scale", "ray", "simulate", "gathering", "tuning", "recording")
+PARTS = ("mix", "real", "small", "scale", "ray", "simulate", "gathering", "tuning", "recording", "cache")
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(PARTS)}; default: all")
@@ -39,6 +39,8 @@ with tempfile.TemporaryDirectory() as scratch:
             tuning.tuning(folder, list(tuning.SWEEPS), list(tuning.MODES))
         elif part == "recording":
             recording.recording(folder)
+        elif part == "cache":
+            cache.cache(folder)
         else:
             from bench import cluster
 

@@ -2,15 +2,10 @@
 
 import os
 import statistics
-import subprocess
-import time
-from collections import Counter
 from pathlib import Path
 
 from bench import measure
 from tests.support import machine_code
-from tlpool.compiler import toolchain
-from tlpool.nvcc import merge
 
 PEERS = ("threads", "processes", "nvrtc")
 
@@ -32,9 +27,8 @@ def sweep(folder: Path, workload: str, count: int, runs: int, peers: list[str]) 
     details = timed["tlpool"][0].details
     phases = details["phases"]
     print("  tlpool's core seconds:", ", ".join(f"{phase} {spent:.1f}" for phase, spent in phases.items()))
-    headers = _header_seconds(details["batches"], folder)
-    floor = (phases["lower"] + phases["nvcc"] - headers + phases.get("ptxas", 0)) / cores
-    print(f"  floor {floor:.1f} s; headers took {headers:.1f} s in {len(details['batches'])} nvcc runs")
+    floor = (phases["lower"] + phases["nvcc"] + phases.get("ptxas", 0)) / cores
+    print(f"  floor {floor:.1f} s; {details['runs']} nvcc runs")
 
     caches = {name: folder / f"{workload}{count}-{name}-0" for name in timed}
     if stock := next((name for name in peers if name != "nvrtc"), None):
@@ -64,41 +58,3 @@ def scale(folder: Path, count: int) -> None:
         print(
             f"  {jobs:5} jobs  {run.seconds:6.1f} s  {run.seconds / jobs:.3f} s a job  {run.peak_gb:.2f} GB"
         )
-
-
-def _header_seconds(batches: list[list[str]], folder: Path) -> float:
-    """What the batches' includes cost with no kernel after them. Each distinct set is timed once."""
-    import importlib.util
-
-    tilelang = Path(importlib.util.find_spec("tilelang").origin).parent
-    flags = [
-        "--ptx",
-        "-O3",
-        "-std=c++20",
-        "-arch=sm_90a",
-        f"-I{tilelang}/src",
-        f"-I{tilelang}/3rdparty/cutlass/include",
-    ]
-    sets = Counter()
-    for entries in batches:
-        units = [merge.parse(Path(entry, "device_kernel.cu").read_text()) for entry in entries]
-        sets[
-            "".join(
-                merge.union(
-                    [
-                        unit.includes
-                        for unit in units
-                        if unit and not any("curand" in line for line in unit.includes)
-                    ]
-                )
-            )
-        ] += 1
-    total = 0.0
-    for includes, uses in sets.items():
-        (folder / "headers.cu").write_text(includes)
-        start = time.monotonic()
-        subprocess.run(
-            [toolchain.find_nvcc(), *flags, "headers.cu"], cwd=folder, check=True, capture_output=True
-        )
-        total += (time.monotonic() - start) * uses
-    return total

@@ -27,17 +27,15 @@ def run_tlpool(workload: str, count: int, address: str | None) -> dict:
         report = pool.warm(jobs)
     report.raise_for_failures()
     jobs = [dict(result.seconds) for result in report.results]
-    phases, batches = Counter(), {}
+    phases = Counter()
     for result in report.results:
         phases.update(result.seconds)
-        for span in result._spans:
-            if span.phase == "nvcc":
-                batches.setdefault(span, []).append(str(result.artifacts[0].path))
+    runs = {span for result in report.results for span in result._spans if span.phase == "nvcc"}
     if page := os.environ.get("BENCH_PAGE"):
         from tlpool import reports
 
         reports.write(report, Path(page))
-    return {"phases": phases, "batches": list(batches.values()), "jobs": jobs}
+    return {"phases": phases, "runs": len(runs), "jobs": jobs}
 
 
 def run_peer(name: str, workload: str, count: int) -> dict:

@@ -89,6 +89,7 @@ def test_own_kernels_on_three_architectures_in_one_pool(tmp_path):
     jobs = [Job(f"{stock.SAMPLES}:{name}", args) for name, args in SAMPLES]
     report = warm(tmp_path / "ours", jobs, list(ARCHS))
     assert all("ptxas" in result.seconds for result in report.results), "some were not pooled"
+    assert sum("headers" in result.seconds for result in report.results) >= len(ARCHS), "none was primed"
     # Lowering changes the TIR that a jit object remembers, and so its next key: each type gets new objects.
     calls = f"for arch in {list(ARCHS.values())}: target(arch); build(reload(kernels), {SAMPLES})"
     stock.assert_hits(tmp_path / "ours", STOCK_BUILD + calls)

@@ -86,6 +86,7 @@ def test_a_batch_that_hangs_or_fails_costs_only_the_culprit(tmp_path, monkeypatc
     nvcc.parent.mkdir(parents=True)
     nvcc.write_text(
         "#!/bin/sh\nfor last; do :; done\n"
+        'case "$last" in */headers.cu) exit 1;; esac\n'  # so that the batch goes to a plain nvcc
         f'if grep -qs 1.234500e+04 -- "$last"; then {fault}; fi\nexec {toolchain.find_nvcc()} "$@"\n'
     )
     nvcc.chmod(0o755)

@@ -21,8 +21,9 @@ from tlpool.worker.cores import Cores, Meter, Rank, Stage
 from tlpool.worker.primed import Key, Shelf
 from tlpool.worker.processes import Children, Mishap
 
-FULL_COST = 8.0
-FULL_COST_ALL_CORES = 128.0  # on few cores a long batch leaves none idle, so batches may be larger
+LEAST_FULL_COST = 4.0
+MOST_FULL_COST = 24.0
+FULL_COST_ON_TWO_CORES = 64.0  # on few cores a long batch leaves none idle, so batches may be larger
 FULL_COUNT = 96
 FORK_SECONDS = 0.8  # what a batch takes whatever is in it
 HEADER_SECONDS = 3.0  # and what it takes more in a plain nvcc
@@ -57,6 +58,7 @@ class Batches:
         self._seen: deque[Key] = deque(maxlen=64)
         self._groups: dict[Hashable, list[_Member]] = {}
         self._running: dict[asyncio.Task[None], float] = {}  # and when each would end, but for its headers
+        self._sweep_cost = 0.0  # since the cores were last idle
         self._next: asyncio.Task[None] | None = None
 
     async def ptx(self, build: command.DeviceBuild, meter: Meter, cost: float) -> str | None:
@@ -67,6 +69,8 @@ class Batches:
             return None
         flags = merge.needed(flags, unit)
         member = _Member(unit, flags, meter, cost, asyncio.get_running_loop().create_future())
+        busy = self._groups or self._running or self._cores.contended()
+        self._sweep_cost = cost + (self._sweep_cost if busy else 0)
         self._enqueue(member.key, [member])
         return await member.module
 
@@ -91,8 +95,13 @@ class Batches:
         return FORK_SECONDS + (0 if self._shelf.can_prime(key) else HEADER_SECONDS)
 
     def _full_cost(self, key: Key) -> float:
-        least = FULL_COST * self._fixed_seconds(key) / FORK_SECONDS
-        return max(least, FULL_COST_ALL_CORES / max(self._cores.count, 2))
+        """It grows as a sweep goes on: a short one must not end waiting for one long batch."""
+        cores = max(self._cores.count, 2)
+        return max(
+            LEAST_FULL_COST * self._fixed_seconds(key) / FORK_SECONDS,
+            min(self._sweep_cost / cores, MOST_FULL_COST),
+            FULL_COST_ON_TWO_CORES * (2 / cores) ** 2,
+        )
 
     def _first_group(self) -> tuple[Rank, Hashable]:
         ranked = []
@@ -117,7 +126,7 @@ class Batches:
         key = self._groups[group][0].key
         members = [member for member in self._groups[group] if not member.module.done()]
         cost = sum(member.cost for member in members)
-        share = self._full_cost(key) * 1.5
+        share = self._full_cost(key)
         if members and not self._cores.front_waits(priority, self._rank):
             waiting = [member.cost for others in self._groups.values() for member in others]
             coming = self._cores.lowering() * sum(waiting) / len(waiting)
