@@ -1,9 +1,10 @@
 """The command line. Commands import what they need when they run, so that `--help` is quick."""
 
+import io
 import logging
 import signal
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -11,13 +12,15 @@ import tlpool
 from tlpool.cli import cache, check, doctor, gpus, record, tune, warm
 from tlpool.errors import SetupError
 
+_HELP = ["-h", "--help"]
+
 app = typer.Typer(
     help="Compile TileLang kernels ahead of time, for any GPU type, into TileLang's own cache.",
     epilog="Example: tlpool warm sweep.toml -g H100",
     no_args_is_help=True,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
+    context_settings={"help_option_names": _HELP},
 )
 app.command(epilog="Example: tlpool warm sweep.toml -g H100 -g A100 --report report.html")(warm.warm)
 app.command(epilog="Example: tlpool tune sweep.toml --budget 600 --report tuning.html")(tune.tune)
@@ -53,9 +56,22 @@ class _Warnings(logging.Handler):
         print(printable(f"warning: {self.format(record)}"), file=sys.stderr)  # a live bar replaces sys.stderr
 
 
+def _print_help(words: list[str]) -> None:
+    """Go straight to the command: parsing its groups' flags would import pydantic, and double the wait."""
+    command: Any = typer.main.get_command(app)
+    for word in words:
+        if (command := getattr(command, "commands", {}).get(word)) is None:
+            return
+    command(["--help"], " ".join(["tlpool", *words]), help_option_names=_HELP)
+
+
 def main() -> None:
+    if len(sys.argv) > 2 and sys.argv[-1] in _HELP:
+        _print_help(sys.argv[1:-1])
     logging.getLogger("tlpool").addHandler(_Warnings(logging.WARNING))
     logging.getLogger("tlpool").propagate = False
+    if isinstance(sys.stdout, io.TextIOWrapper):  # an accent in a name must not end a run in an ASCII locale
+        sys.stdout.reconfigure(errors="backslashreplace")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         app(prog_name="tlpool")

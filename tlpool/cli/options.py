@@ -13,9 +13,25 @@ class PlacementChoice(enum.StrEnum):
     ANY = "any"
 
 
+def gpu_names(incomplete: str) -> list[str]:
+    """For the shell's completion, which falls back on file names."""
+    from tlpool.gpus import shipped
+
+    names = [profile.name for profile in shipped()]
+    return [name for name in names if name.startswith(incomplete)] or [
+        name.lower() for name in names if name.lower().startswith(incomplete)
+    ]
+
+
 Gpus = Annotated[
     list[str] | None,
-    Option("--gpu", "-g", metavar="GPU", help="A GPU name, architecture or profile file. May be repeated."),
+    Option(
+        "--gpu",
+        "-g",
+        metavar="GPU",
+        help="A GPU name, architecture or profile file. May be repeated.",
+        autocompletion=gpu_names,
+    ),
 ]
 CacheDir = Annotated[
     str | None,

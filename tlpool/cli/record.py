@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from tlpool.cli import options
 from tlpool.errors import SetupError
 
 if TYPE_CHECKING:
@@ -24,7 +25,11 @@ def record(
     gpu: Annotated[
         list[str] | None,
         typer.Option(
-            "--gpu", "-g", metavar="GPU", help="Use this GPU profile and no GPU, and compile nothing."
+            "--gpu",
+            "-g",
+            metavar="GPU",
+            help="Use this GPU profile and no GPU, and compile nothing.",
+            autocompletion=options.gpu_names,
         ),
     ] = None,
 ) -> None:
