@@ -95,6 +95,30 @@ def test_a_sweeps_grid_is_pythons(axes):
     assert len(set(jobs)) == math.prod(map(len, axes.values()))
 
 
+VALUES = st.lists(st.integers(0, 2), min_size=1, max_size=3, unique=True)
+
+
+@given(
+    VALUES, VALUES, VALUES, st.lists(st.dictionaries(st.sampled_from("kmca"), st.integers(0, 2), min_size=1))
+)
+def test_exclude_drops_just_the_jobs_that_match_a_whole_rule(cases, configs, axis, rules):
+    def tables(rows):
+        return (
+            "[" + ", ".join("{" + ", ".join(f"{k} = {v}" for k, v in row.items()) + "}" for row in rows) + "]"
+        )
+
+    text = (
+        f"{KERNEL}kwargs = {{ k = 1, m = 9 }}\ncases = {tables({'m': m} for m in cases)}\n"
+        f"configs = {tables({'c': c} for c in configs)}\ngrid = {{ a = {axis} }}\nexclude = {tables(rules)}\n"
+    )
+    every = [{"k": 1, "m": m, "c": c, "a": a} for m in cases for c in configs for a in axis]
+    if kept := [job for job in every if not any(rule.items() <= job.items() for rule in rules)]:
+        assert [job.kwargs for job in jobs_of(text)] == kept
+    else:
+        with pytest.raises(SetupError, match="no jobs"):
+            jobs_of(text)
+
+
 def test_an_endless_axis_is_refused():
     with pytest.raises(SetupError, match="limit"):
         tlpool.grid("k.py:f", {"a": range(10**12)})

@@ -111,3 +111,17 @@ def test_a_good_config_excuses_only_the_bad_ones_of_its_own_tuner(tuners, well):
     jobs = [Job(recording.Recorded(SAMPLE, replace(KERNELS[0], tuner=tuner))) for tuner in tuners]
     ends = zip(jobs, (Status.BUILT, Status.FAILED), strict=True)
     assert sources.all_well([Result(job=job, gpu="H100", status=status) for job, status in ends]) is well
+
+
+@given(st.lists(st.lists(st.integers(0, 9), max_size=6), min_size=1, max_size=4).filter(any))
+def test_runs_add_up_to_each_kernel_once_in_the_order_first_asked(tmp_path_factory, runs):
+    path = tmp_path_factory.mktemp("runs") / "app.tlrec"
+    for numbers in runs:
+        written(path, [renamed(KERNELS[number % 3], number) for number in numbers])
+    first_asked = dict.fromkeys(number for numbers in runs for number in numbers)
+    assert recording.read(path) == [renamed(KERNELS[number % 3], number) for number in first_asked]
+
+
+def test_check_says_that_a_machine_without_nvcc_can_hit_no_cuda_kernel(tmp_path):
+    printed = commands.tlpool("check", SAMPLE, "--cache-dir", tmp_path, status=1, CUDA_HOME=tmp_path).stdout
+    assert (printed.count("This machine has no nvcc"), printed.splitlines()[-1]) == (2, "3 kernels: 3 miss")

@@ -76,10 +76,10 @@ def test_what_was_recorded_and_built_with_no_gpu_runs_on_the_card(tmp_path, cach
     assert [k.identity() for k in recording.read(real)] == [k.identity() for k in recording.read(path)]
 
 
-def test_a_with_block_records_kernels_from_memory_tuned_ones_and_nothing_after_it(tmp_path):
+def test_a_with_block_records_kernels_from_frozen_memory_tuned_ones_and_nothing_after_it(tmp_path):
     (tmp_path / "script.py").write_text(
         """
-import os, pytest, tilelang, tlpool, forms
+import gc, os, pytest, tilelang, tlpool, forms
 from tilelang.autotuner import AutoTuner
 AutoTuner._benchmark_target = lambda *_, **__: (1.0, None)  # TileLang cannot time a CPU kernel
 
@@ -89,9 +89,11 @@ def tuned():
     return tilelang.autotune(configs=[{"step": 2.0}, {"step": 3.0}])(jit)(5)
 
 forms.lazy(4)
+gc.freeze()  # as a server does once it has started
 before = dict(os.environ)
 with tlpool.record("cold.tlrec"):
     forms.lazy(4), tuned()
+assert gc.get_freeze_count()
 AutoTuner._benchmark_target = None
 with tlpool.record("saved.tlrec"):
     tuned()
