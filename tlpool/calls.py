@@ -35,9 +35,7 @@ class Packer:
 
     def pack(self, job: Job) -> tuple[Call, Code | None]:
         if isinstance(job.kernel, Recorded):  # built under the recorded settings, and with no code
-            then = {
-                name: value for name, value in job.kernel.kernel.env.items() if name in environment.FORWARDED
-            }
+            then = environment.as_recorded(job.kernel.kernel.env, self._context.env)
             return Call(Context(self._context.profile, then), Origin(None, None, ()), b""), None
         by_name, origin = self._by_name(job)
         try:

@@ -161,7 +161,7 @@ class Dispatcher:
                     self._builds.pop(decision.key, None)
             case scheduler.Finish():
                 if ledger := self._jobs.pop(decision.job, None):
-                    result = ledger.result(self._cache)
+                    result = self._with_compiles_named(ledger.result(self._cache))
                     if self._replicators:
                         self._replicators.submit(self._replicate, ledger, result)
                     else:
@@ -303,6 +303,17 @@ class Dispatcher:
                 result, status=Status.FAILED, error=f"The kernel was built, but not replicated: {error}"
             )
         _resolve(ledger.future, result)
+
+    def _with_compiles_named(self, result: Result) -> Result:
+        for artifact in result.artifacts:
+            if artifact.compile_remains:
+                warning = (
+                    f"A compile remains for the CuTeDSL kernel {artifact.name} on {result.gpu}: "
+                    "its entry has no cubin, so its first launch makes one."
+                )
+                self._warn(warning)
+                result = replace(result, log=f"{result.log}{warning}\n")
+        return result
 
     def _warn_of_paths(self, ledger: Ledger, asked: Asked, worker: fleet.Offer) -> None:
         assert asked.request is not None

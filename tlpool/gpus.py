@@ -82,8 +82,8 @@ def distinct(profiles: Sequence[Profile]) -> list[Profile]:
     return [profile for index, profile in enumerate(profiles) if profile not in profiles[:index]]
 
 
-def default() -> Profile:
-    """This machine's GPU, else the one that TILELANG_DEFAULT_TARGET names."""
+def default(target: str | None = None) -> Profile:
+    """This machine's GPU, else the one that `target` or TILELANG_DEFAULT_TARGET names."""
     if card := local_card():
         if profile := find(card):
             return profile
@@ -91,8 +91,8 @@ def default() -> Profile:
             f"This machine's GPU, {card}, has no profile. "
             "Write one with `tlpool gpus --dump > card.toml`, and give that file as the GPU."
         )
-    target = os.environ.get("TILELANG_DEFAULT_TARGET", "").strip()
-    if target == "c":
+    target = (target or os.environ.get("TILELANG_DEFAULT_TARGET", "")).strip()
+    if re.search(r'^(c|llvm)$|^{\s*"kind":\s*"(c|llvm)"', target):
         return resolve("cpu")
     if arch := re.search(r"sm_\d+[af]?|gfx[0-9a-f]+", target):
         return resolve(arch[0])

@@ -76,7 +76,8 @@ class Ledger:
     def note(self, asked: Asked) -> None:
         artifact = Artifact(status=Status.FAILED, name="", error=asked.error, config=asked.config)
         if request := asked.request:
-            artifact = replace(artifact, name=request.name, key=request.key, params=request.params)
+            described = ("name", "key", "params", "arch", "backend")
+            artifact = replace(artifact, **{name: getattr(request, name) for name in described})
         self.lines.append(_Line(artifact, asked.tuner, asked.at_import))
 
     def result(self, cache: Cache) -> Result:

@@ -27,10 +27,13 @@ class Facts(msgspec.Struct, frozen=True):
     toolchain: toolchain.Toolchain
     card: str | None
     libraries: tuple[str, ...]
+    hipcc: bool = False
+    compilers: dict[str, str] = {}  # NVRTC and CuTeDSL, where pip installed them
 
 
 def own_facts() -> Facts:
-    return Facts(toolchain.describe(), gpus.local_card(), tuple(code.library_path()))
+    tools = toolchain.has_hipcc(), toolchain.optional_compilers()
+    return Facts(toolchain.describe(), gpus.local_card(), tuple(code.library_path()), *tools)
 
 
 def is_of_type(node: Node, profile: Profile) -> bool:
@@ -76,10 +79,23 @@ def reference(profile: Profile, known: Mapping[Node, Facts], caller: Facts) -> t
 
 def objection(node: Node, facts: Facts, profile: Profile, standard: tuple[Facts, str]) -> str | None:
     """Why a node is left out, and what to do."""
+    if profile.kind == "hip" and not facts.hipcc:
+        return f"Node {node.name} is left out for {profile.name}: it has no hipcc. Install ROCm there."
     reason = facts.toolchain.mismatch(standard[0].toolchain, profile.kind == "cuda")
     return (
         reason and f"Node {node.name} is left out for {profile.name}: {reason}. Make it match {standard[1]}."
     )
+
+
+def compiler_warning(node: Node, facts: Facts, standard: tuple[Facts, str]) -> str | None:
+    """Not an objection, since most jobs use neither compiler."""
+    for name, version in facts.compilers.items():
+        if (expected := standard[0].compilers.get(name, version)) != version:
+            return (
+                f"Node {node.name} has {name} {version}, not {expected}, so the kernels that it builds "
+                f"with that compiler get other keys. Make it match {standard[1]}."
+            )
+    return None
 
 
 def card_warning(node: Node, facts: Facts, profile: Profile) -> str | None:

@@ -6,6 +6,8 @@ from typing import Any
 
 import msgspec
 
+CUTEDSL_CUBIN = "kernel.cubin"
+
 
 class Param(msgspec.Struct, frozen=True):
     """A kernel's parameter. A symbolic dimension is its name; a scalar has the shape ()."""
@@ -21,6 +23,12 @@ class Usage(msgspec.Struct, frozen=True):
     shared_memory: int | None = None  # bytes per block, static and dynamic
     spills: int | None = None  # bytes stored
     threads: int | None = None  # per block
+
+    def with_launch(self, launch: "Usage") -> "Usage":
+        """What a compiler reported, with the launch's threads and dynamic shared memory."""
+        static, dynamic = self.shared_memory, launch.shared_memory
+        shared = None if static is None or dynamic is None else static + dynamic
+        return msgspec.structs.replace(self, shared_memory=shared, threads=launch.threads)
 
 
 class Request(msgspec.Struct, frozen=True):
@@ -52,6 +60,30 @@ class Request(msgspec.Struct, frozen=True):
             r'"kind": ?"(.+?)"', self.target
         )
         return found[1] if found else self.target
+
+    @property
+    def kind(self) -> str:
+        """TileLang's name for the target's kind."""
+        found = re.search(r'"kind": ?"(.+?)"', re.sub(r'"host": ?{.*?}', "", self.target))
+        return found[1] if found else self.target
+
+    @property
+    def is_pooled(self) -> bool:
+        """Whether the worker runs the compilers, and not TileLang."""
+        return (
+            self.backend == "tvm_ffi"
+            and self.arch.startswith("sm_")
+            and self.toolchain.keys() <= {"nvcc"}  # 0.1.12 names none, and has no other
+            and "cuda.kernels_output_dir" not in (self.pass_configs or {})
+            and not any(name.endswith("_compile") for name in self.callbacks)
+        )
+
+    @property
+    def flags(self) -> list[str]:
+        """The user's compiler flags, word by word."""
+        given = (self.compile_flags, (self.pass_configs or {}).get("tl.device_compile_flags"))
+        lists = ([flags] if isinstance(flags, str) else flags or [] for flags in given)
+        return [word for flags in lists for flag in flags for word in flag.split()]
 
     def __str__(self) -> str:
         params = [f"{p.dtype}[{', '.join(map(str, p.shape))}]" if p.shape else p.dtype for p in self.params]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from tlpool.errors import JobsFailed
 from tlpool.jobs import Job
-from tlpool.request import Param
+from tlpool.request import CUTEDSL_CUBIN, Param
 
 
 class Status(enum.StrEnum):
@@ -45,6 +45,8 @@ class Artifact:
     key: str | None = None
     path: Path | None = None
     params: tuple[Param, ...] = ()
+    arch: str | None = None  # what it was compiled for, which a kernel may fix itself
+    backend: str | None = None
     config: str | None = None  # which `@autotune` config this is
     registers: int | None = None
     shared_memory: int | None = None
@@ -59,17 +61,27 @@ class Artifact:
     @property
     def source(self) -> str | None:
         """The device source, read from the entry."""
-        return (
-            next((file.read_text("utf-8") for file in self.path.glob("device_kernel.*")), None)
-            if self.path
-            else None
-        )
+        return self._read("device_kernel.*")
+
+    @property
+    def host_source(self) -> str | None:
+        """The source that launches it: C or C++, or Python for `nvrtc` and `cutedsl`."""
+        return self._read("kernel.py" if self.backend == "nvrtc" else "host_kernel.*")
+
+    @property
+    def compile_remains(self) -> bool:
+        """Whether this is a CuTeDSL kernel whose first launch still has to make its cubin."""
+        return bool(self.backend == "cutedsl" and self.path and not (self.path / CUTEDSL_CUBIN).exists())
 
     def load(self) -> Any:
         """The JITKernel. This imports tilelang."""
         if self._load is None:
             raise JobsFailed(f"Kernel {self.name} was not built ({self.status}): {self.error}")
         return self._load()
+
+    def _read(self, pattern: str) -> str | None:
+        files = self.path.glob(pattern) if self.path else ()
+        return next((file.read_text("utf-8") for file in files), None)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

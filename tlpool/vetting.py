@@ -31,6 +31,8 @@ class Vetting:
             if node in self.facts:
                 self.say(self._objection(node, profile))
                 self.say(placement.card_warning(node, self.facts[node], profile))
+                if profile.kind == "cuda" and (standard := self._standards.get(profile.name)):
+                    self.say(placement.compiler_warning(node, self.facts[node], standard))
         return [node for node in fitting if not self._objection(node, profile)]
 
     def serves(self, node: Node, profile: Profile) -> bool:

@@ -11,28 +11,13 @@ from tlpool.cluster import connection, link
 from tlpool.errors import SetupError
 from tlpool.gpus import Profile
 from tlpool.placement import Node
-from tlpool.worker.gpu_line import KEEPER, Line
-from tlpool.worker.handle import WorkerGone, WorkerHandle
+from tlpool.worker.gpu_line import KeeperOwner, Line
+from tlpool.worker.handle import WorkerGone
 
 
-class GpuActor:
-    def __init__(self) -> None:
-        self._handle: WorkerHandle | None = None
-
+class GpuActor(KeeperOwner):
     def start(self, with_gpu: bool) -> None:
-        self._handle = WorkerHandle(KEEPER, os.environ.get("CUDA_VISIBLE_DEVICES", "0") if with_gpu else "")
-
-    def send(self, order: bytes) -> None:
-        assert self._handle is not None
-        self._handle.send(order)
-
-    def receive(self) -> bytes:
-        assert self._handle is not None
-        return self._handle.receive()
-
-    def stop(self) -> None:
-        if self._handle:
-            self._handle.close()
+        self._start(os.environ.get("CUDA_VISIBLE_DEVICES", "0") if with_gpu else "")
 
 
 class RayLine:

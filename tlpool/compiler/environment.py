@@ -1,27 +1,41 @@
 """TileLang's settings in the caller, which the workers must share to build the same thing."""
 
+import contextlib
 import json
+import math
 import os
+import pkgutil
 import sys
 from collections.abc import Mapping
 
 from tlpool.errors import SetupError
 
-# These change a key, a binary or the log. Paths are absent: a node keeps its own.
-FORWARDED = (
+# These change a key or a binary, so a recording keeps them. Paths are absent: a node keeps its own.
+BUILD_SETTINGS = (
     "TILELANG_DEFAULT_TARGET",
     "TILELANG_EXECUTION_BACKEND",
     "TILELANG_LAYOUT_COST_MODEL",
     "TILELANG_EMIT_LINE_DIRECTIVES",
     "TILELANG_ENABLE_IR_SPAN",
     "TILELANG_KERNEL_CACHE_USE_LIB_STAMP",
+    "TILELANG_HIP_SAVE_TEMP_FILES",
+    "NVCC_PREPEND_FLAGS",
+    "NVCC_APPEND_FLAGS",
+)
+_TIMEOUT = "TILELANG_COMPILE_TIMEOUT_SECONDS"
+# These change the log, or how long a compile may take.
+RUN_SETTINGS = (
+    _TIMEOUT,
     "TILELANG_VERBOSE",
     "TILELANG_JIT_DIAGNOSTICS",
     "TILELANG_PASS_PROFILE",
     "TILELANG_PASS_PROFILE_THRESHOLD_MS",
-    "NVCC_PREPEND_FLAGS",
-    "NVCC_APPEND_FLAGS",
+    "TILELANG_PASS_DIFF",
+    "TL_LOWER_TRACE",
+    "TILELANG_ENABLE_DATA_RACE_CHECK",
 )
+FORWARDED = BUILD_SETTINGS + RUN_SETTINGS
+_SKIPS_COMPILING = "TVM_COMPILE_FORCE_FALLBACK"  # its entries hold source, to be compiled at launch
 
 
 def setting(name: str) -> str | None:
@@ -33,16 +47,74 @@ def setting(name: str) -> str | None:
     return os.environ.get(name)
 
 
+def is_on(name: str) -> bool:
+    return (setting(name) or "").lower() in ("1", "true", "yes", "on")
+
+
 def forwarded() -> dict[str, str]:
-    if (setting("TILELANG_DISABLE_CACHE") or "").lower() in ("1", "true", "yes", "on"):
+    if is_on("TILELANG_DISABLE_CACHE"):
         raise SetupError(
             "TILELANG_DISABLE_CACHE is set, so TileLang would not use what tlpool builds. Unset it."
         )
-    return {name: value for name in FORWARDED if (value := setting(name)) is not None}
+    settings = {name: value for name in FORWARDED if (value := setting(name)) is not None}
+    compile_timeout(settings)
+    return settings
+
+
+def as_recorded(then: Mapping[str, str], now: Mapping[str, str]) -> dict[str, str]:
+    """A recorded kernel is built as it would have been, and logged and timed as the caller asks."""
+    return {name: value for name, value in then.items() if name in BUILD_SETTINGS} | {
+        name: value for name, value in now.items() if name in RUN_SETTINGS
+    }
 
 
 def adopt(settings: Mapping[str, str]) -> None:
     """In a worker's process: take the caller's settings in place of the node's."""
-    for name in FORWARDED:
+    for name in (*FORWARDED, _SKIPS_COMPILING):
         os.environ.pop(name, None)
     os.environ.update(settings)
+    if "tilelang" not in sys.modules:
+        return
+    # TileLang acts on these three only while it is imported.
+    vars(sys.modules["tilelang.env"])["TILELANG_HIP_SAVE_TEMP_FILES"] = os.environ.get(
+        "TILELANG_HIP_SAVE_TEMP_FILES", "0"
+    )
+    env = sys.modules["tilelang"].env
+    if env.get_pass_diff_mode():
+        pkgutil.resolve_name("tilelang.utils.pass_diff_hook:install_pass_diff_hook")()
+    if hasattr(env, "get_lower_trace_mode") and env.get_lower_trace_mode():
+        pkgutil.resolve_name("tilelang.tools.lower_trace:enable")()
+
+
+def compile_timeout(settings: Mapping[str, str]) -> float | None:
+    seconds = _number(_TIMEOUT, settings.get(_TIMEOUT, "").strip() or "0", float)
+    if seconds < 0:
+        raise SetupError(f"{_TIMEOUT} is {settings[_TIMEOUT]!r}. It must not be negative.")
+    return seconds or None
+
+
+def overrun(settings: Mapping[str, str]) -> str:
+    return f"nvcc took over {compile_timeout(settings):g} s, which is what {_TIMEOUT} allows."
+
+
+def cpu_limit(available: int | None) -> int | None:
+    """The cores that TileLang's tuning limits allow, if any is set. A cluster has no `available`."""
+    count, most, share = (
+        _number(name, text, kind) if (text := setting(name)) else None
+        for name, kind in (
+            ("TILELANG_AUTO_TUNING_CPU_COUNTS", int),
+            ("TILELANG_AUTO_TUNING_MAX_CPU_COUNT", int),
+            ("TILELANG_AUTO_TUNING_CPU_UTILITIES", float),
+        )
+    )
+    limits = [limit for limit in (count, most) if limit and limit > 0]
+    if available and share is not None and not (count and count > 0):
+        limits.append(max(1, available * share))
+    return int(min(*limits, available or math.inf)) if limits else None
+
+
+def _number(name: str, text: str, kind: type[float]) -> float:
+    with contextlib.suppress(ValueError, OverflowError):
+        if math.isfinite(number := kind(text)):
+            return number
+    raise SetupError(f"{name} is {text!r}. It must be a {'whole ' * (kind is int)}number.")

@@ -1,7 +1,7 @@
 """Having stock TileLang build a request into a scratch cache.
 
-For CUDA, TileLang's nvcc and g++ commands are noted and not run. The entries then hold a
-placeholder, and the worker finishes them once the device binary exists.
+For CUDA's default backend, TileLang's nvcc and g++ commands are noted and not run. The entries then
+hold a placeholder, and the worker finishes them once the device binary exists.
 """
 
 import contextlib
@@ -20,7 +20,7 @@ from tvm.contrib import cc
 
 from tlpool import differences
 from tlpool.cache import entries
-from tlpool.compiler import callbacks, keys, versions
+from tlpool.compiler import backends, cutedsl, keys, versions
 from tlpool.compiler.capture import Captured
 from tlpool.nvcc import host
 from tlpool.nvcc.command import DeviceBuild
@@ -46,24 +46,21 @@ def _refuse(here: Request, request: Request) -> NoReturn:
 
 
 def lower(captured: Captured, scratch: Path) -> Plan:
+    request = captured.request
     versions.use_cache(scratch)
-    taken = _Commands()
-    with taken.in_place_of_compilers() if _can_take_over(captured.request) else contextlib.nullcontext():
+    taken, compilers = _Commands(), backends.Compilers(request, scratch)
+    with taken.in_place_of_compilers() if request.is_pooled else compilers.watched():
         kernel = keys.stock_cached(captured.cache, *captured.args, **captured.kwargs)
-        if not (scratch / captured.request.entry).is_dir():
-            versions.save_or_raise(captured.cache, captured.request.key, kernel)
-    return Plan(tuple(entries.read_all(scratch)), _launch_needs(kernel), taken.device, taken.host)
-
-
-def _can_take_over(request: Request) -> bool:
-    configs = request.pass_configs or {}
-    return (
-        request.backend == "tvm_ffi"
-        and request.arch.startswith("sm_")
-        and request.toolchain.keys() <= {"nvcc"}  # 0.1.12 names none, and has no other
-        and "cuda.kernels_output_dir" not in configs
-        and not set(request.callbacks) & set(callbacks.COMPILERS)
-    )
+        if not (scratch / request.entry).is_dir():
+            versions.save_or_raise(captured.cache, request.key, kernel)
+    usage = _launch_needs(kernel)
+    if request.backend == "cutedsl":
+        usage = cutedsl.add_cubin(captured.cache, kernel, scratch / request.entry).with_launch(usage)
+    elif request.kind == "c":
+        usage = Usage()
+    elif not request.is_pooled:
+        usage = compilers.usage(kernel).with_launch(usage)
+    return Plan(tuple(entries.read_all(scratch)), usage, taken.device, taken.host)
 
 
 class _Commands:

@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 import torch
 
 from tlpool.gpus import Profile, capability
+from tlpool.messages import WARNING_MARK
 
 # Of torch's device properties, those that describe a model and so belong in a profile.
 PROPERTIES = (
@@ -102,7 +103,11 @@ def install(profile: Profile) -> None:
     targets.auto_detect_target = lambda: target
     default = env.get_default_target()
     if default != "auto" and not _suits(default, profile):
-        del os.environ["TILELANG_DEFAULT_TARGET"]  # it was meant for another GPU type
+        print(
+            f"{WARNING_MARK}{profile.name} cannot run TILELANG_DEFAULT_TARGET, "
+            f"{os.environ.pop('TILELANG_DEFAULT_TARGET')}, so its kernels are built for {profile.arch}.",
+            file=sys.stderr,
+        )
     answer_torch(profile)
     if profile.kind != "c":
         _answer_tilelang(profile)
@@ -132,8 +137,8 @@ def misfit(target: Any) -> str | None:
 def _suits(default: Any, profile: Profile) -> bool:
     from tilelang.backend import target as targets
 
-    if default in ("cuda", "cutedsl"):  # these ask torch for the architecture
-        return profile.kind == "cuda"
+    if default in ("cuda", "cutedsl", "hip"):  # these ask the device for the architecture
+        return profile.kind == ("hip" if default == "hip" else "cuda")
     return _runs_on(targets.determine_target(default, return_object=True), profile)
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import msgspec
 
+from tlpool.compiler import environment
 from tlpool.errors import SetupError
 from tlpool.gpus import Profile
 from tlpool.request import Request
@@ -57,7 +58,7 @@ def require(profile: Profile) -> None:
     """Refuse at once a GPU type that this machine has no compiler for."""
     if _version("tilelang") is None:
         raise SetupError("TileLang is not installed. Run `pip install tilelang`.")
-    if _version("tilelang") == "0.1.12" and os.pathsep in os.environ.get("TILELANG_CACHE_DIR", ""):
+    if _version("tilelang") == "0.1.12" and os.pathsep in (environment.setting("TILELANG_CACHE_DIR") or ""):
         raise SetupError(
             "TILELANG_CACHE_DIR is a list of folders, which TileLang 0.1.12 cannot read. Name one."
         )
@@ -85,6 +86,20 @@ def find_nvcc() -> Path | None:
         files = importlib.metadata.files("nvidia-cuda-nvcc") or []
         nvcc = next((Path(file.locate()) for file in files if file.name == "nvcc"), nvcc)
     return nvcc if nvcc.is_file() else None
+
+
+def has_hipcc() -> bool:
+    """Looks where TileLang does."""
+    homes = filter(None, (os.environ.get("ROCM_PATH"), "/opt/rocm"))
+    return bool(shutil.which("hipcc")) or any(Path(home, "bin", "hipcc").exists() for home in homes)
+
+
+def optional_compilers() -> dict[str, str]:
+    """The packages whose version is in the keys of one backend only."""
+    found = {name: _version(name) for name in ("nvidia-cuda-nvrtc", "nvidia-cutlass-dsl")}
+    if nvrtc := found["nvidia-cuda-nvrtc"]:  # keyed without its patch number
+        found["nvidia-cuda-nvrtc"] = ".".join(nvrtc.split(".")[:2])
+    return {name: version for name, version in found.items() if version}
 
 
 def _nvcc_version() -> str | None:

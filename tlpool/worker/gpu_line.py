@@ -39,25 +39,10 @@ class LocalCard(NamedTuple):
     capability: str
 
 
-class LocalLine:
-    def __init__(self, uuid: str) -> None:
-        """An empty `uuid` stands for the CPU, which nobody reserves."""
-        self._uuid = uuid
-        self._lock = threading.Lock()
-        self._closed = threading.Event()
-        self._reservation: int | None = None
-        self._handle: WorkerHandle | None = None
+class KeeperOwner:
+    """The end of a line that is on the GPU's own machine."""
 
-    def open(self) -> None:
-        if not self._reserve():
-            log.warning(f"Another tlpool process is measuring on {self._uuid}. Waiting for it.")
-            while not self._reserve():
-                self._closed.wait(0.2)
-        with self._lock:
-            self._check_open()
-            if self._handle:
-                self._handle.close()
-            self._handle = WorkerHandle(KEEPER, self._uuid)
+    _handle: WorkerHandle | None = None
 
     def send(self, order: bytes) -> None:
         assert self._handle is not None
@@ -67,11 +52,36 @@ class LocalLine:
         assert self._handle is not None
         return self._handle.receive()
 
+    def stop(self) -> None:
+        if self._handle:
+            self._handle.close()
+
+    def _start(self, device: str) -> None:
+        self.stop()
+        self._handle = WorkerHandle(KEEPER, device)
+
+
+class LocalLine(KeeperOwner):
+    def __init__(self, uuid: str) -> None:
+        """An empty `uuid` stands for the CPU, which nobody reserves."""
+        self._uuid = uuid
+        self._lock = threading.Lock()
+        self._closed = threading.Event()
+        self._reservation: int | None = None
+
+    def open(self) -> None:
+        if not self._reserve():
+            log.warning(f"Another tlpool process is measuring on {self._uuid}. Waiting for it.")
+            while not self._reserve():
+                self._closed.wait(0.2)
+        with self._lock:
+            self._check_open()
+            self._start(self._uuid)
+
     def close(self) -> None:
         with self._lock:
             self._closed.set()
-            if self._handle:
-                self._handle.close()
+            self.stop()
             if self._reservation is not None:
                 os.close(self._reservation)
                 self._reservation = None

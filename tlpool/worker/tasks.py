@@ -1,12 +1,17 @@
 """The two tasks that a worker is given: elaborate a job, and build a request."""
 
 import contextlib
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from tlpool import messages
-from tlpool.messages import Build, Built, Call, Code, Elaborate, Elaborated, News, SetAside
+from tlpool.cache.entries import is_binary
+from tlpool.compiler import environment
+from tlpool.messages import Build, Built, Call, Code, Context, Elaborate, Elaborated, News, SetAside
+from tlpool.nvcc import cubin
+from tlpool.nvcc.command import DeviceBuild
 from tlpool.nvcc.plan import Plan
 from tlpool.results import Status
 from tlpool.worker import steps
@@ -62,9 +67,13 @@ class Tasks:
             plan = await self._lower(order, meter)
             self._tell(SetAside(order.id))
             code = self.code.get(order.call.origin.code or "")
-            entries, usage = await self.finisher.finish(plan, meter, code, reuse)
+            with _compile_timeout(meter, order.call.context):
+                entries, usage = await self.finisher.finish(plan, meter, code, reuse)
         except Failure as failure:
             return Built(order.id, meter.outcome(failure.status, failure.error))
+        if plan.device and usage.registers is None:  # the device binary came from the cache
+            held = (data for entry in entries if is_binary(entry.path) for data in entry.files.values())
+            usage = cubin.usage(b"".join(held)).with_launch(plan.usage)
         return Built(order.id, meter.outcome(), entries, usage)
 
     def unpark(self, task: int | None) -> None:
@@ -80,11 +89,12 @@ class Tasks:
             held.callback(self.unpark, order.parked)
             if order.parked is not None:
                 self.cores.expect(order.parked, False)
-            if parked and parked.key == request.key and parked.python.alive:
+            context = self._with_shipped_headers(order)
+            if parked and parked.key == request.key and parked.python.alive and context is order.call.context:
                 async with meter.on_core(Stage.PARKED) as shift, shift.phase("lower"):
                     lowered = await _ask(parked.python, steps.Lower(request, None), meter, "lower")
             else:
-                step: steps.Step = steps.Lower(request, order.call.context)
+                step: steps.Step = steps.Lower(request, context)
                 if request.callbacks:
                     source = (await self._parent(order.id, order.call, meter, held)).python
                     step = steps.RunJob(order.call, lower=request.key)
@@ -95,6 +105,18 @@ class Tasks:
                     _, lowered = await self._in_child(source, step, shift, "lower", held)
         assert isinstance(lowered, steps.Lowered)
         return lowered.plan
+
+    def _with_shipped_headers(self, order: Build) -> Context:
+        """Where TileLang runs the compiler, the child has to point its flags at this node's copies."""
+        context, code = order.call.context, self.code.get(order.call.origin.code or "")
+        if code is None or order.request.is_pooled:
+            return context
+        flags = order.request.flags
+        here = self.finisher._with_shipped_headers(DeviceBuild(("", *flags), ""), code).command[1:]
+        moved = {old: new for old, new in zip(flags, here, strict=False) if old != new}
+        if not moved:
+            return context
+        return Context(context.profile, {**context.env, messages.MOVED_FLAGS: json.dumps(moved)})
 
     async def _parent(self, task: int, call: Call, meter: Meter, held: contextlib.ExitStack) -> Parent:
         parent = await self.parents.acquire(call, meter, lambda: self._tell(SetAside(task)))
@@ -108,6 +130,22 @@ class Tasks:
         held.callback(python.close)
         async with shift.phase(phase):
             return python, await _ask(python, step, shift.meter, phase)
+
+
+@contextlib.contextmanager
+def _compile_timeout(meter: Meter, context: Context) -> Iterator[None]:
+    """TileLang's own limit on nvcc, where it ends before the job's deadline."""
+    limit = environment.compile_timeout(context.env)
+    if limit is None or limit >= meter.remaining:
+        yield
+        return
+    meter.timeout = meter.charged + limit
+    try:
+        yield
+    except Failure as failure:
+        if failure.status is not Status.TIMEOUT:
+            raise
+        raise Failure(Status.TIMEOUT, environment.overrun(context.env)) from None
 
 
 async def _ask(python: Python, step: steps.Step, meter: Meter, phase: str) -> steps.Answer:
