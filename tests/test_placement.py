@@ -1,3 +1,4 @@
+import msgspec
 import pytest
 
 from tlpool import gpus, placement
@@ -87,3 +88,19 @@ def test_library_paths_that_differ_from_the_standard_are_foreign():
 )
 def test_cores_follow_the_queues(bidders, queued, limit, wants):
     assert placement.share_cores(bidders, queued, limit) == wants
+
+
+def test_a_node_with_no_hipcc_is_left_out_for_hip():
+    node, standard = Node("1", "n", None, 1), (facts(), "this machine")
+    amd = gpus.resolve("MI300X")
+    assert "no hipcc" in placement.objection(node, facts(), amd, standard)
+    assert placement.objection(node, msgspec.structs.replace(facts(), hipcc=True), amd, standard) is None
+
+
+def test_another_version_of_an_optional_compiler_is_a_warning():
+    def having(**compilers):
+        return msgspec.structs.replace(facts(), compilers=compilers)
+
+    node, standard = Node("1", "n", None, 1), (having(dsl="4.9.0"), "this machine")
+    assert "dsl 4.8.1, not 4.9.0" in placement.compiler_warning(node, having(dsl="4.8.1"), standard)
+    assert placement.compiler_warning(node, having(dsl="4.9.0", other="1"), standard) is None

@@ -16,6 +16,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from tlpool import messages, scheduler
 from tlpool.cache import gather, notes
@@ -23,8 +24,9 @@ from tlpool.cache.store import Cache, CacheError
 from tlpool.errors import SetupError
 from tlpool.ledger import Ending, JobFuture, Ledger
 from tlpool.messages import Asked, Built, Elaborated, Outcome
+from tlpool.nvcc import cubin
 from tlpool.recording import Recorded
-from tlpool.request import Request
+from tlpool.request import Request, Usage
 from tlpool.results import Result, Status
 from tlpool.worker import fleet
 
@@ -261,7 +263,8 @@ class Dispatcher:
             if path:
                 gather.publish_aliases(self._cache, request, path)
             if note is None:
-                notes.write(self._cache, note := notes.Note(notes.FORMAT_VERSION, gpu, request))
+                note = notes.Note(notes.FORMAT_VERSION, gpu, request, _usage(path) if path else Usage())
+                notes.write(self._cache, note)
         except CacheError as error:
             return Ending(Status.FAILED, str(error))
         return Ending(Status.CACHED, None, path, note.usage) if path or self._skips_builds else None
@@ -340,6 +343,14 @@ def _asked(recorded: Request) -> Asked:
         f"The kernel was recorded while {recorded.callbacks[0]} was registered. That changes its binary and "
         "not its key, and a recording holds no code. Build it from a job whose module registers it.",
     )
+
+
+def _usage(entry: Path) -> Usage:
+    """Of an entry that another program built. Only lowering it would tell more."""
+    with contextlib.suppress(OSError):
+        for file in (*entry.glob("*.cubin"), *entry.glob("*.so")):
+            return Usage(cubin.usage(file.read_bytes()).registers)
+    return Usage()
 
 
 def _resolve(future: JobFuture, result: Result) -> None:

@@ -73,12 +73,12 @@ def both(**options):
     scale(**options), matmul(**options)
 
 
-def staged(rows):
-    """Has static and dynamic shared memory. Only its grid depends on `rows`."""
+def staged():
+    """Has static and dynamic shared memory."""
 
     @T.prim_func
     def staged(x: T.Tensor((8, 64), "float32")):
-        with T.Kernel(rows, threads=64) as row:
+        with T.Kernel(8, threads=64) as row:
             fixed, tile = T.alloc_shared((64,), "float32", scope="shared"), T.alloc_shared((128,), "float32")
             i = T.get_thread_binding()
             fixed[i] = x[row, i]

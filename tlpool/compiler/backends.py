@@ -83,16 +83,9 @@ class Compilers:
 
     def _run(self, words: list[str], **_: Any) -> Any:
         words = self._on_this_node(words)
-        timeout = None
         if "-lcuda" in words:
             words[1:1] = [f"-L{_driver_stub(self._scratch)}", _REPORT_USAGE]
-            timeout = environment.compile_timeout(os.environ)
-        try:
-            done = subprocess.run(
-                words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, timeout=timeout, check=False
-            )
-        except subprocess.TimeoutExpired:
-            raise RuntimeError(environment.overrun(os.environ)) from None
+        done = subprocess.run(words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, check=False)
         self._hear(done.stdout, Path(words[0]).name, failed=done.returncode != 0)
         return done
 
@@ -156,5 +149,7 @@ def _driver_stub(scratch: Path) -> Path:
     }
     stub = "".join(f".globl {name}\n.type {name}, %function\n{name}:\n" for name in sorted(names))
     link = ["-shared", "-nostdlib", "-Wl,-soname,libcuda.so.1", "-o", "libcuda.so", "-x", "assembler", "-"]
-    subprocess.run([os.environ.get("CXX", "c++"), *link], input=f"{stub}nop\n".encode(), cwd=folder, check=True)
+    subprocess.run(
+        [os.environ.get("CXX", "c++"), *link], input=f"{stub}nop\n".encode(), cwd=folder, check=True
+    )
     return folder

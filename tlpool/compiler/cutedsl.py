@@ -4,7 +4,6 @@ That compile reads only the arguments' shapes and is told the architecture, so i
 """
 
 import contextlib
-import warnings
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -51,7 +50,7 @@ def _compile(adapter: Any, arguments: list[Any]) -> bytes:
         raise _Generated
 
     module._generate_cubin_if_needed, module._check_dynamic_smem = generate_only, lambda device: None
-    with contextlib.suppress(_Generated), warnings.catch_warnings(action="ignore"):  # of TileLang's imports
+    with contextlib.suppress(_Generated):
         module.call(*arguments, stream=0)
     module._generate_cubin_if_needed = generate
     return bytes(module._cubin_path.read_bytes())
