@@ -36,19 +36,19 @@ class Packer:
     def pack(self, job: Job) -> tuple[Call, Code | None]:
         if isinstance(job.kernel, Recorded):  # built under the recorded settings, and with no code
             then = environment.as_recorded(job.kernel.kernel.env, self._context.env)
-            return Call(Context(self._context.profile, then), Origin(None, None, ()), b""), None
+            return Call(Context(self._context.profile, then), Origin(None, None, ()), ()), None
         by_name, origin = self._by_name(job)
         try:
             pickled = pickling.dumps(by_name)
         except Exception as error:
             raise SetupError(f"{job} cannot be sent to a worker: {error}") from error
-        if len(pickled.data) > MAX_CALL_BYTES:
+        if sum(map(len, pickled.parts)) > MAX_CALL_BYTES:
             raise SetupError(
                 f"{job} is over the limit of {MAX_CALL_BYTES >> 20} MiB once pickled. "
                 "Describe tensors with tlpool.Tensor, and pass other large data as a file's name."
             )
         if self._snapshots is None:
-            return Call(self._context, origin, pickled.data), None
+            return Call(self._context, origin, pickled.parts), None
         first = os.path.basename(origin.file) if origin.file else None
         names = pickled.modules | {name for name in (first, (origin.module or "").partition(".")[0]) if name}
         key = (origin.path, frozenset(names | self._flag_names(job)))
@@ -57,7 +57,7 @@ class Packer:
         self._checked.add(key)
         shipped = self._snapshots[key].code
         return Call(
-            self._context, Origin(origin.module, origin.file, origin.path, shipped.digest), pickled.data
+            self._context, Origin(origin.module, origin.file, origin.path, shipped.digest), pickled.parts
         ), shipped
 
     def _by_name(self, job: Job) -> tuple[Job, Origin]:
@@ -101,7 +101,7 @@ class Packer:
 
 def trial_call(profile: Profile) -> Call:
     return Call(
-        Context(profile, {}), Origin(TRIAL.partition(":")[0], None, ()), pickling.dumps(Job(TRIAL)).data
+        Context(profile, {}), Origin(TRIAL.partition(":")[0], None, ()), pickling.dumps(Job(TRIAL)).parts
     )
 
 

@@ -40,7 +40,11 @@ class Origin(msgspec.Struct, frozen=True):
 class Call(msgspec.Struct, frozen=True):
     context: Context
     origin: Origin
-    payload: bytes
+    parts: tuple[bytes, ...]  # of the pickled job; jobs share those that are equal
+
+    @property
+    def payload(self) -> bytes:
+        return b"".join(self.parts)
 
 
 class Asked(msgspec.Struct, frozen=True):

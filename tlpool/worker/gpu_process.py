@@ -2,6 +2,7 @@
 
 import faulthandler
 import os
+import select
 import signal
 import socket
 from pathlib import Path
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from tlpool.compiler.measure import Bench
 
 _STEP = msgspec.msgpack.Decoder(measuring.Step)
+_IDLE_SECONDS = 1  # longer than a sweep waits for a kernel that is cached
 
 
 class _Modules:
@@ -59,6 +61,8 @@ def serve(channel: socket.socket, scratch: Path) -> NoReturn:
                 assert bench is not None
                 answer = _take(step, bench, modules)
             channel.sendall(wire.frame(wire.encode(answer)))
+            if not select.select([channel], [], [], _IDLE_SECONDS)[0]:
+                bench.rehearse()
     except BaseException as error:
         status = TrialStatus.FAILED if bench is None or bench.is_alive() else TrialStatus.CRASHED
         channel.sendall(wire.frame(wire.encode(measuring.Fault(status, explain(error)))))
