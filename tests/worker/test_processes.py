@@ -122,3 +122,12 @@ def test_a_frozen_worker_ends_when_its_owner_is_killed(tmp_path):
         owner.kill()
     processes.assert_none_left()
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", ["a:b", 'a"b', "a$b", "a`b", "a\\b", "it's é"])
+def test_a_tmpdir_that_the_compilers_cannot_use_is_passed_over(tmp_path, monkeypatch, name):
+    (tmp_path / name).mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / name))
+    scratch, lock = system.new_scratch()
+    with lock, system.owning(scratch):
+        assert str(scratch.parent) == (str(tmp_path / name) if name == "it's é" else "/tmp")

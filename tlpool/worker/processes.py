@@ -51,6 +51,13 @@ def _condemned(verdict: Verdict, who: str, when: str = "") -> Exception:
     )
 
 
+def tool_env(folder: Path) -> dict[str, str]:
+    # The caller's NVCC_*_FLAGS are in the command already.
+    env = {name: value for name, value in os.environ.items() if not re.fullmatch(r"NVCC_\w+_FLAGS", name)}
+    env.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")  # fewer page faults in ptxas
+    return {**env, "TMPDIR": str(folder)}
+
+
 class Children:
     """The worker's own children: those that it started, and orphans that it adopted."""
 
@@ -74,11 +81,8 @@ class Children:
 
     async def run(self, command: Sequence[str], folder: Path, timeout: float) -> tuple[bool, str]:
         """Whether a tool succeeded, and its output. Raises TimeoutError, having killed its group."""
-        # The caller's NVCC_*_FLAGS are in the command already.
-        env = {name: value for name, value in os.environ.items() if not re.fullmatch(r"NVCC_\w+_FLAGS", name)}
-        env.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")  # fewer page faults in ptxas
         with contextlib.closing(Output()) as output:
-            pid, exited = self.spawn(command, {**env, "TMPDIR": str(folder)}, output)
+            pid, exited = self.spawn(command, tool_env(folder), output)
             self.watchdog.guard(pid)
             try:
                 async with asyncio.timeout(timeout):

@@ -17,6 +17,8 @@ import psutil
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _SCRATCH_PREFIX = "tlpool-worker-"
+# In a scratch path. TileLang reads a cache's as a list, and nvcc puts its files' names through a shell.
+_UNUSABLE = frozenset(':"$`\\')
 
 _libc = ctypes.CDLL(None)
 
@@ -96,8 +98,9 @@ def naming_killed_tools() -> Iterator[None]:
 
 def new_scratch() -> tuple[Path, IO[str]]:
     """A scratch folder, held until the file is closed. Any that nobody holds is cleared by `owning`."""
+    parent = "/tmp" if _UNUSABLE & set(tempfile.gettempdir()) else None
     while True:  # it may be cleared before it is held
-        scratch = Path(tempfile.mkdtemp(prefix=_SCRATCH_PREFIX))
+        scratch = Path(tempfile.mkdtemp(prefix=_SCRATCH_PREFIX, dir=parent))
         with contextlib.suppress(FileNotFoundError):
             return scratch, _lock(scratch, fcntl.LOCK_SH)
 
