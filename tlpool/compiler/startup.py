@@ -4,7 +4,7 @@ import gc
 import tempfile
 from pathlib import Path
 
-from tlpool.compiler import callbacks, heap, proofs, toolchain, versions
+from tlpool.compiler import callbacks, environment, heap, proofs, toolchain, versions
 from tlpool.nvcc.host import HostBuild
 
 
@@ -12,6 +12,7 @@ def start(scratch: Path) -> HostBuild | None:
     """Returns the warm-up kernel's host step, if there is an nvcc, for its headers."""
     gc.disable()  # importing makes many objects and no garbage
     heap.keep_small()
+    environment.adopt({})  # TileLang installs some tracing for good while it is imported
     with proofs.installed_after(scratch):
         import torch
 
