@@ -45,7 +45,7 @@ def wanted(
             continue
         keys = {each.key, *aliases.get(each.key, ()), *each.finding.keys}
         found.keys |= keys
-        if held.isdisjoint(keys):
+        if held.isdisjoint(keys) and each.finding.status != "unbuildable":
             found.missing.append(f"{label} is not in the cache.")
     if held.isdisjoint(found.keys):
         message = (

@@ -18,7 +18,7 @@ _ALIAS_MISSING = (
 
 @dataclass(frozen=True)
 class Finding:
-    status: Literal["hit", "miss", "damaged", "failed"]
+    status: Literal["hit", "miss", "damaged", "failed", "unbuildable"]
     reasons: tuple[str, ...] = ()
     keys: tuple[str, ...] = ()  # all that were looked up, if the request has several or is known by another
 

@@ -21,6 +21,7 @@ class Note(msgspec.Struct, frozen=True):
     gpu: str
     request: Request
     usage: Usage = Usage()
+    unbuildable: dict[str, str] = {}  # the configs of its `@autotune` call that failed: the cause by key
 
 
 def decode(data: bytes) -> Note | None:
