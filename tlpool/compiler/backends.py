@@ -96,6 +96,8 @@ class Compilers:
         # A precompiled header serves only later kernels of this process, and is left in the working folder.
         words = [word for word in self._on_this_node(list(map(os.fsdecode, options))) if word != "-pch"]
         words.append(_REPORT_USAGE)
+        if nvrtc.nvrtcVersion()[1:] >= (12, 9):
+            words.append("--no-cache")  # its cache starts the driver, which crashes in a forked process
         result = nvrtc.nvrtcCompileProgram(program, len(words), list(map(os.fsencode, words)))
         log = bytes(nvrtc.nvrtcGetProgramLogSize(program)[1])
         nvrtc.nvrtcGetProgramLog(program, log)

@@ -4,6 +4,7 @@ That compile reads only the arguments' shapes and is told the architecture, so i
 """
 
 import contextlib
+import os
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -15,6 +16,7 @@ from tlpool.nvcc import cubin
 from tlpool.request import CUTEDSL_CUBIN, Usage
 from tlpool.results import headline
 
+_NONE_MADE = "CuTeDSL made no cubin ahead of the first launch"
 _SIZES = (256, 768)  # for what is symbolic. Two, to see that the machine code does not depend on it
 
 
@@ -23,22 +25,33 @@ class _Generated(Exception):
 
 
 def add_cubin(cache: Any, kernel: Any, entry: Path) -> Usage:
-    """The entry is whole without it, so a failure is only logged."""
-    try:
-        arguments = [_arguments(kernel, size) for size in _SIZES]
-        if repr(arguments[0]) == repr(arguments[1]):
-            del arguments[1]
-        cubins = [_compile(kernel.adapter, each) for each in arguments]
-    except Exception as error:
-        print(f"CuTeDSL made no cubin ahead of the first launch: {headline(explain(error))}")
+    """The entry is whole without it, so a failure is only logged, and a crash is kept in a fork."""
+    made = entry.with_name(CUTEDSL_CUBIN)
+    if not (pid := os.fork()):
+        try:
+            made.write_bytes(_cubin_for_any_sizes(kernel))
+            os._exit(0)
+        except BaseException as error:
+            print(f"{_NONE_MADE}: {headline(explain(error))}", flush=True)
+        finally:
+            os._exit(1)
+    if status := os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]):
+        if status < 0:
+            print(f"{_NONE_MADE}: it died of signal {-status}.", flush=True)
+        made.unlink(missing_ok=True)
         return Usage()
-    if len(set(map(cubin.machine_code, cubins))) > 1:
-        print("CuTeDSL's cubin depends on the sizes of the first launch, so none is kept.")
-        return Usage()
-    (entry / CUTEDSL_CUBIN).write_bytes(cubins[0])
+    kept = made.rename(entry / CUTEDSL_CUBIN)
     if hasattr(cache, "_write_manifest"):
         cache._write_manifest(str(entry))
-    return cubin.usage(cubins[0])
+    return cubin.usage(kept.read_bytes())
+
+
+def _cubin_for_any_sizes(kernel: Any) -> bytes:
+    distinct = {repr(each): each for each in (_arguments(kernel, size) for size in _SIZES)}
+    cubins = [_compile(kernel.adapter, arguments) for arguments in distinct.values()]
+    if len(set(map(cubin.machine_code, cubins))) > 1:
+        raise ValueError("its machine code depends on the sizes of the first launch")
+    return cubins[0]
 
 
 def _compile(adapter: Any, arguments: list[Any]) -> bytes:
