@@ -32,7 +32,8 @@ def test_each_cuda_backend_is_hit_and_matches_pytorch(cache):
     ]
     with targets.installed():
         with tlpool.Pool(cache_dir=cache) as pool:
-            pool.warm([job("both", **options) for options in rows]).raise_for_failures()
+            report = pool.warm([job("both", **options) for options in rows])
+        assert report.ok, [(result.error, result.log) for result in report.results if not result.ok]
         stock.assert_hits(cache, f"{CHECK}for options in {rows}: check(**options)", arch=None)
 
 

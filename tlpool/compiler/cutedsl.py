@@ -55,6 +55,7 @@ def _cubin_for_any_sizes(kernel: Any) -> bytes:
 
 
 def _compile(adapter: Any, arguments: list[Any]) -> bytes:
+    os.environ["CUTE_DSL_ARCH"] = str(adapter.target.attrs["arch"])  # or it would start the driver to ask
     module = adapter.pymodule
     generate = module._generate_cubin_if_needed
 
