@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import os
-import re
 import shutil
 import socket
 import tempfile
@@ -13,7 +12,7 @@ from pathlib import Path
 from tlpool.nvcc import merge, primed
 from tlpool.worker import system
 from tlpool.worker.output import Output
-from tlpool.worker.processes import Children, Mishap
+from tlpool.worker.processes import Children, Mishap, tool_env
 
 MOST_KEPT = 4  # each holds about 0.4 GB
 IDLE_SECONDS = 120
@@ -43,9 +42,8 @@ class Primed:
         self._held.enter_context(self._channel).setblocking(False)
         # By descriptor, since LD_PRELOAD cannot name a path with a space in it.
         opened = self._held.enter_context(library.open("rb"))
-        preload = f"{os.environ.get('LD_PRELOAD', '')} /proc/{os.getpid()}/fd/{opened.fileno()}"
-        env = {name: value for name, value in os.environ.items() if not re.fullmatch(r"NVCC_\w+_FLAGS", name)}
-        env |= {"TMPDIR": str(self._folder), "LD_PRELOAD": preload, primed.CHANNEL: str(theirs.fileno())}
+        env = {**tool_env(self._folder), primed.CHANNEL: str(theirs.fileno())}
+        env["LD_PRELOAD"] = f"{env.get('LD_PRELOAD', '')} /proc/{os.getpid()}/fd/{opened.fileno()}"
         with theirs:
             theirs.set_inheritable(True)
             output = self._held.enter_context(contextlib.closing(Output()))
