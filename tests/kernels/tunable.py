@@ -119,6 +119,16 @@ def doubles_in_place(x):
     x.mul_(2)
 
 
+def judge(outputs, expected):
+    (got,), (wanted,) = outputs, expected
+    assert torch.equal(got, wanted)
+
+
+judged_in_place = tilelang.autotune(
+    configs=[{"factor": 2.0}, {"factor": 3.0}], ref_prog=doubles_in_place, manual_check_prog=judge
+)(in_place)
+
+
 @tilelang.jit(out_idx=[-1])
 def any_length(factor=2.0):
     return program(T.dynamic("n"), 0, factor=factor)

@@ -59,6 +59,8 @@ CASES = {
     "tuned with other configs": search(job("tuned", 65), [{"work": 7}], DOUBLED),
     "passes": search(job("double", 64), [{"work": 100}, {"work": 100, "pass_configs": PASSES}]),
     "in place": search(job("in_place", 64), [{"factor": 2.0}, {"factor": 3.0}], f"{FILE}:doubles_in_place"),
+    "judged in place": search(job("judged_in_place", 64)),
+    "deferred": search(Job(f"{stock.KERNELS}/deferring.py:lazy", (8,)), None, lambda x: x + 1),
     "output passed in": search(job("program", 66, 0), [{}, {"vice": "unwritten"}], DOUBLED),
     "bad reference": search(job("double", 256), CONFIGS[:4], f"{FILE}:raises"),
     "no such reference": search(job("double", 256), CONFIGS[:1], f"{FILE}:dubled"),
@@ -202,7 +204,12 @@ def test_an_autotune_kernel_brings_its_reference_supplier_and_tolerances(ran):
 
 def test_inputs_that_a_kernel_writes_are_checked_and_restored(ran):
     assert statuses(ran.results["in place"], [{"factor": 2.0}, {"factor": 3.0}]) == ["ok", "wrong"]
+    assert statuses(ran.results["judged in place"], [{"factor": 2.0}, {"factor": 3.0}]) == ["ok", "wrong"]
     assert statuses(ran.results["output passed in"], [{}, {"vice": "unwritten"}]) == ["ok", "wrong"]
+
+
+def test_a_kernel_under_tlpool_jit_is_checked_and_timed(ran):
+    assert ran.results["deferred"].ok and ran.results["deferred"].checked
 
 
 def test_with_no_reference_it_says_that_nothing_was_checked(ran):
