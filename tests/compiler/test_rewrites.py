@@ -27,7 +27,7 @@ Launch = T.Kernel
     )
     stock.python(
         """
-        import importlib, linecache, pathlib, sys
+        import copy, importlib, linecache, pathlib, sys
         from tilelang.language.eager import ast, builder
         import tilelang.language as T
         from tlpool.compiler import rewrites
@@ -55,6 +55,8 @@ Launch = T.Kernel
         assert not is_reused(k.eager) and is_reused(k.eager)
         decorated, expected = builder.mutate(k.eager), stock_mutate(k.eager)
         k.Launch = None
+        pathlib.Path("k.py").write_text(pathlib.Path("k.py").read_text().replace("= scale", "= -scale"))
+        assert copy.deepcopy(decorated).source == expected.source
         assert decorated.gen.__code__ == expected.gen.__code__ and len(decorated.extra_type_hints) == 2
         pathlib.Path("k.py").write_text(pathlib.Path("k.py").read_text().replace("] = 1", "] = 22"))
         linecache.clearcache()

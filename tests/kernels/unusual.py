@@ -77,6 +77,16 @@ def line_number(n):
 
 
 @tilelang.jit
+def architecture_macro(n):
+    @T.prim_func
+    def main(x: T.Tensor((n,), "int32")):
+        with T.Kernel(1, threads=n):
+            x[T.get_thread_binding()] = T.call_extern("int32", "__CUDA_HAS_ARCH_SPECIFIC", 90) * 7777
+
+    return main
+
+
+@tilelang.jit
 def half_math(n):
     @T.prim_func
     def main(x: T.Tensor((n,), "float16")):

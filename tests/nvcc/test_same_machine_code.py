@@ -24,7 +24,7 @@ SAMPLES = [
 ]
 UNUSUAL = [
     *((name, (n,)) for name in ("two_launches", "prints", "own_source") for n in (64, 96)),
-    *((name, (64,)) for name in ("line_number", "half_math", "own_ptxas_options")),
+    *((name, (64,)) for name in ("line_number", "architecture_macro", "half_math", "own_ptxas_options")),
     *(("trigonometry", (64, dtype)) for dtype in ("float32", "float64")),
     ("says", ("one", "three")),
     ("says", ("three", "one")),
@@ -103,6 +103,7 @@ def test_unusual_device_code_in_either_order(tmp_path):
     for seed in (None, 1):
         report = warm(tmp_path / f"ours{seed}", jobs, "H100", seed)
         assert_same(tmp_path / f"ours{seed}", tmp_path / "stock", len(jobs))
+        assert "architecture_macro(64)" in pooled(report)
         assert {"two_launches(64)", "line_number(64)", "own_ptxas_options(64)"} <= pooled(report)
         assert not {"prints(96)", "own_source(64)", "trigonometry(64, 'float64')"} & pooled(report)
 

@@ -142,7 +142,7 @@ struct Context {
     }
     Answer answer{};
     error = 0;
-    for (Word *next = journal.items, *end = next + journal.size; next < end;) {
+    for (Word *next = journal.items, *end = next + journal.size; next < end && !error;) {
       const Function& function = functions[*next++];
       Word made = *next++, v[kMostArguments]{}, *value = v;
       answer.output = 0;
@@ -175,7 +175,8 @@ Word call(Context* context, Word a, Word b, Word c, Word d, Word e, Word f, Word
   const Function& function = functions[index];
   const char *object_out = strchr(function.arguments, 'O'), *number_out = strchr(function.arguments, 'L');
   bool makes = function.result == 'o' || function.result == 'n' || object_out;
-  Word made = makes ? context->objects.grow(1) - context->objects.items : 0;
+  Word made = makes ? context->objects.size : 0;
+  context->objects.grow(makes);
   Hash term = context->note(index, values, made);
   if (makes) context->objects.items[made] = {0, function.result == 'o' ? term : context->history};
   if (object_out) *(Word*)values[object_out - function.arguments] = made;

@@ -36,6 +36,7 @@ class _Shelf:
 
     def place(self, code: CodeType, *more: object) -> Path | None:
         """Named by the text of the function's file, so an edit gives another place."""
+        linecache.checkcache(code.co_filename)  # as `inspect` does before it reads
         lines = linecache.getlines(code.co_filename)
         identity = (
             os.path.abspath(code.co_filename),
@@ -97,14 +98,20 @@ def _share_macros(shelf: _Shelf, template: Callable[..., Any]) -> Callable[..., 
 
 
 def _share_functions(shelf: _Shelf, mutate: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    return lambda function: _Rewrite(shelf, function) if _is_plain(function) else mutate(function)
+    def shared(function: Any) -> Any:
+        with contextlib.suppress(RecursionError):  # a tree too deep to pickle
+            if _is_plain(function):
+                return _Rewrite(shelf, function)
+        return mutate(function)
+
+    return shared
 
 
 class _Rewrite:
     """In place of TileLang's `IRGenerator`, and made only when it is run.
 
     A library rewrites all its jit functions at import, and one that returns a `T.prim_func` never runs
-    its own rewrite. Names keep the values that they had at decoration.
+    its own rewrite. The text and the names stay as they were at decoration.
     """
 
     def __init__(self, shelf: _Shelf, function: FunctionType) -> None:
@@ -113,10 +120,11 @@ class _Rewrite:
         self._file = inspect.getsourcefile(function) or inspect.getfile(function)
         self._path = str(Path(self._file).absolute())
         self._place = shelf.place(function.__code__, "function", list(self._closure))
-        place = shelf.place(function.__code__, "annotations")
-        if (annotations := shelf.get(place)) is None:
-            self._tree = utils.get_ast(function)
-            shelf.put(place, annotations := list(_annotations(self._tree)))
+        place = shelf.place(function.__code__, "outline")
+        if (outline := shelf.get(place)) is None:
+            tree = utils.get_ast(function)
+            shelf.put(place, outline := (pickle.dumps(tree), list(_annotations(tree))))
+        self._tree, annotations = outline
         mutator = self._mutator()
         for statement, arguments in annotations:
             mutator._parse_arg_annot(statement, arguments)
@@ -134,7 +142,10 @@ class _Rewrite:
 
     @property
     def source(self) -> str:
-        return ast.unparse(ast.fix_missing_locations(self._mutator().visit(utils.get_ast(self._function))))
+        return ast.unparse(ast.fix_missing_locations(self._mutator().visit(pickle.loads(self._tree))))
+
+    def __reduce__(self) -> Any:
+        return rewriter.IRGenerator, (self.gen, self.source, self.extra_type_hints)
 
     def _rewrite(self, mutator: Any) -> tuple[bytes, list[Any]]:
         evaluate, probes = mutator._try_eval, []
@@ -144,7 +155,7 @@ class _Rewrite:
             return value
 
         mutator._try_eval = noting
-        tree = mutator.visit(vars(self).pop("_tree", None) or utils.get_ast(self._function))
+        tree = mutator.visit(pickle.loads(self._tree))
         made = utils.get_compiled_object(tree, "make_closure", self._file, self._function.__globals__)
         return marshal.dumps(made.__code__), probes
 

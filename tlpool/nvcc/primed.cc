@@ -26,10 +26,7 @@ bool has_one_thread() {
   return !stat("/proc/self/task", &tasks) && tasks.st_nlink == 3;
 }
 
-void report_exit(int status, void* reply) {
-  fflush(nullptr);
-  dprintf(long(reply), "%d\n", status);
-}
+void report_exit(int status, void* reply) { dprintf(long(reply), "%d\n", fflush(nullptr) ? 1 : status); }
 
 // Tells the worker its process id, waits for leave to start, and later tells it the exit status.
 void become_compiler(const char* folder, int reply, int output, FILE* input) {
@@ -70,8 +67,13 @@ void serve(FILE* input) {
 
 extern "C" FILE* fopen(const char* path, const char* mode) {
   FILE* file = ((decltype(fopen)*)dlsym(RTLD_NEXT, "fopen"))(path, mode);
+  if (strcmp(program_invocation_short_name, "cicc")) return file;
+  if (strstr(path, "_macros.cpp1.ii")) {  // this nvcc was run only for its preprocessor
+    if (!chdir(getenv("TMPDIR"))) rename(path, "macros.h");
+    _exit(1);
+  }
   // It opens the file again to quote a line in a warning.
-  if (!opened && !strcmp(program_invocation_short_name, "cicc") && strstr(path, "_headers.cpp1.ii")) {
+  if (!opened && strstr(path, "_headers.cpp1.ii")) {
     opened = true;
     headers = file;
   }

@@ -8,10 +8,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 CHANNEL = "TLPOOL_PRIMED_CHANNEL"
-# primed.cc knows the first two names.
+# primed.cc knows these names.
 HEADERS = "headers.cu"
+HEADERS_FOR_MACROS = "macros.cu"
+MACROS = "macros.h"
 KERNELS = "kernels.ii"
-PTX = "kernels.ptx"
+# Opened after the fork, in its own working folder. An nvcc that is not stopped finds no such subfolder.
+PTX = "tlpool-batch-output/kernels.ptx"
 
 
 def build_library(output: Path) -> list[str]:
@@ -20,16 +23,16 @@ def build_library(output: Path) -> list[str]:
 
 
 def read_headers(front_flags: Sequence[str], headers: Path) -> list[str]:
-    # The output is opened after the fork, by when each has a working folder of its own.
     return [*front_flags, "--ptx", "-o", f"/proc/self/cwd/{PTX}", str(headers)]
 
 
-def list_macros(front_flags: Sequence[str], headers: Path, macros: Path) -> list[str]:
-    return [*front_flags, "-E", "-Xcompiler", "-dM", "-o", str(macros), str(headers)]
+def list_macros(front_flags: Sequence[str], headers: Path) -> list[str]:
+    """Fails, once it has left MACROS in TMPDIR. `nvcc -E` would omit the macros of sm_90a's "a"."""
+    return read_headers([*front_flags, "-Xcompiler", "-dM"], headers)
 
 
 def preprocess(front_flags: Sequence[str], macros: Path, source: Path) -> list[str]:
-    given = dict(flag.lstrip("-").split("=", 1) for flag in front_flags[1:] if "=" in flag)
+    given = dict(flag.lstrip("-").split("=", 1) for flag in front_flags if flag[:1] == "-" and "=" in flag)
     language = ["-x", "c++", f"-std={given.get('std', 'c++17')}"]
     only_these_macros = ["-undef", "-nostdinc", "-w", "-imacros", str(macros)]
     output = source.with_name(KERNELS)

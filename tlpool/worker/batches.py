@@ -91,6 +91,14 @@ class Batches:
         worth_it = len(units) > 1 or key in self._seen or self._cores.count >= PRIME_EARLY_CORES
         return worth_it and bool(units) and self._shelf.can_prime(key) and not self._shelf.find(key, units)
 
+    def _primes_early(self, members: list[_Member]) -> bool:
+        """While the group still grows, so that its batch need not wait for the headers."""
+        return (
+            self._cores.count >= PRIME_EARLY_CORES
+            and self._shelf.has_room(members[0].key, len(self._priming))
+            and self._needs_priming(members)
+        )
+
     def _fixed_seconds(self, key: Key) -> float:
         return FORK_SECONDS + (0 if self._shelf.can_prime(key) else HEADER_SECONDS)
 
@@ -110,7 +118,7 @@ class Batches:
             cost = sum(member.cost for member in members)
             due = (
                 cost >= self._full_cost(members[0].key)
-                or (self._cores.count >= PRIME_EARLY_CORES and self._needs_priming(members))
+                or self._primes_early(members)
                 or len(members) >= FULL_COUNT
                 or time.monotonic() - members[0].since > MAX_WAIT_SECONDS
                 or not (self._cores.front_waits(priority, self._rank) or self._cores.lowering())
@@ -155,11 +163,14 @@ class Batches:
         async with self._cores.hold(self._rank) as core:
             (first, _, _), group = self._first_group()
             self._next = None
-            if self._needs_priming(self._groups[group]):
-                await self._prime(self._groups[group], core)
+            waiting = self._groups[group]
+            if self._primes_early(waiting):
+                await self._prime(waiting, core)
                 return
-            self._seen.append(self._groups[group][0].key)
             members = self._take(group, -first)
+            if self._needs_priming(waiting):
+                await self._prime(waiting, core)
+            self._seen.append(waiting[0].key)
             self._claim_a_core()
             self._running[task] = time.monotonic() + NVCC_SHARE * sum(member.cost for member in members)
             try:
@@ -186,12 +197,16 @@ class Batches:
 
     async def _to_ptx(self, members: list[_Member], folder: Path, budget: float) -> tuple[bool, str]:
         key, units = members[0].key, [member.unit for member in members]
+        (folder / primed.PTX).parent.mkdir()
         if nvcc := self._shelf.find(key, units):
-            with self._shelf.using(key, nvcc), contextlib.suppress(ConnectionError, BlockingIOError, Mishap):
+            began = time.monotonic()
+            with self._shelf.using(key, nvcc), contextlib.suppress(OSError, Mishap):
                 succeeded, printed = await nvcc.compile(units, folder, budget)
                 if succeeded or merge.blamed(command.errors(printed)):
                     return succeeded, printed
             self._shelf.give_up(key)
+            if time.monotonic() - began >= budget:
+                raise TimeoutError
         source = folder / "batch.cu"
         source.write_text(merge.merge(units), encoding="utf-8")
         return await self._children.run(command.to_ptx(key[0], source, folder / primed.PTX), folder, budget)

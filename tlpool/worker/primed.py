@@ -31,13 +31,14 @@ class Primed:
         self.users = 0
         self._children, self._flags = children, flags
         self._folder = Path(tempfile.mkdtemp(dir=scratch))
-        self._macros = self._folder / "macros.h"
+        self._macros = self._folder / primed.MACROS
         self._held = contextlib.ExitStack()
         self._held.callback(shutil.rmtree, self._folder, ignore_errors=True)
 
     async def start(self, library: Path) -> None:
-        headers = self._folder / primed.HEADERS
-        headers.write_text("".join(self.includes), encoding="utf-8")
+        headers, for_macros = self._folder / primed.HEADERS, self._folder / primed.HEADERS_FOR_MACROS
+        for file in (headers, for_macros):
+            file.write_text("".join(self.includes), encoding="utf-8")
         self._channel, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._held.enter_context(self._channel).setblocking(False)
         # By descriptor, since LD_PRELOAD cannot name a path with a space in it.
@@ -48,11 +49,13 @@ class Primed:
             theirs.set_inheritable(True)
             output = self._held.enter_context(contextlib.closing(Output()))
             pid, _ = self._children.spawn(primed.read_headers(self._flags, headers), env, output)
+        self._children.watchdog.guard(pid)
+        self._held.callback(self._children.watchdog.release, pid)
         self._held.callback(system.kill, -pid)
-        listing = primed.list_macros(self._flags, headers, self._macros)
+        listing = ["env", f"LD_PRELOAD={env['LD_PRELOAD']}", *primed.list_macros(self._flags, for_macros)]
         async with asyncio.timeout(START_SECONDS):
-            listed, _ = await self._children.run(listing, self._folder, START_SECONDS)
-            if not listed or not await asyncio.get_running_loop().sock_recv(self._channel, 1):
+            await self._children.run(listing, self._folder, START_SECONDS)
+            if not self._macros.exists() or not await asyncio.get_running_loop().sock_recv(self._channel, 1):
                 raise Mishap("nvcc did not stop at the end of its headers")
 
     async def compile(self, units: Sequence[merge.Unit], folder: Path, timeout: float) -> tuple[bool, str]:
@@ -75,7 +78,9 @@ class Primed:
                 held.callback(self._children.watchdog.release, pid)
                 held.callback(system.kill, pid)
                 ours.send(b"g")
-                return await _number(ours) == 0, output.take()
+                status = await _number(ours)
+                await asyncio.get_running_loop().sock_recv(ours, 1)  # until it has gone
+                return status == 0, output.take()
 
     def close(self) -> None:
         self._held.close()
@@ -95,6 +100,10 @@ class Shelf:
     def can_prime(self, key: Key) -> bool:
         # A user's header may be edited while a primed nvcc still holds the old text.
         return key not in self._failed and merge.has_only_stock_headers(*key)
+
+    def has_room(self, key: Key, coming: int) -> bool:
+        """Whether priming this would push out no other."""
+        return key in self._kept or len(self._kept) + coming < MOST_KEPT
 
     def find(self, key: Key, units: Sequence[merge.Unit]) -> Primed | None:
         nvcc = self._kept.get(key)
