@@ -2,9 +2,10 @@
 
 import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from tlpool import unbuildable
 from tlpool.cache import notes
 from tlpool.cache.lookup import Finding, Lookup
 from tlpool.cache.store import Cache
@@ -21,12 +22,31 @@ class Checked:
     gpu: str
     key: str | None
     finding: Finding
+    is_config: bool = False  # of an `@autotune` call
 
 
 def check(
     batches: Sequence[Batch], cache: Cache, address: str | None, workers: int | None, timeout: float | None
 ) -> Iterator[Checked]:
-    lookup = Lookup(cache)
+    hits: list[str] = []
+    missed: list[Checked] = []  # held back until it is known which of their fellows are hit
+    for each in _found(batches, Lookup(cache), address, workers, timeout):
+        if each.is_config and each.finding.status == "miss":
+            missed.append(each)
+            continue
+        if each.is_config and each.key and each.finding.status == "hit":
+            hits.append(each.key)
+        yield each
+    causes = unbuildable.causes(cache, hits) if missed else {}
+    for each in missed:
+        yield (
+            replace(each, finding=Finding("unbuildable", (causes[each.key],))) if each.key in causes else each
+        )
+
+
+def _found(
+    batches: Sequence[Batch], lookup: Lookup, address: str | None, workers: int | None, timeout: float | None
+) -> Iterator[Checked]:
     sweeps = [batch for batch in batches if not isinstance(batch.jobs[0].kernel, Recorded)]
     recorded = [job.kernel for batch in batches for job in batch.jobs if isinstance(job.kernel, Recorded)]
     if recorded:
@@ -48,7 +68,7 @@ def _recorded(recorded: Sequence[Recorded], lookup: Lookup) -> Iterator[Checked]
             finding = Finding("miss", (*finding.reasons, hint))
         if "nvcc" in request.toolchain and here.nvcc is None:
             finding = Finding("miss", ("This machine has no nvcc, and TileLang runs it to make each key.",))
-        yield Checked(str(each), each.kernel.gpu.name, request.key, finding)
+        yield Checked(str(each), each.kernel.gpu.name, request.key, finding, bool(each.kernel.tuner))
 
 
 def _elaborated(
@@ -76,9 +96,8 @@ def _elaborated(
                 if artifact.ok and artifact.key and (note := notes.read(asked, artifact.key)):
                     seen.add(artifact.key)
                     which = f", {artifact.config or note.request}" if len(result.artifacts) > 1 else ""
-                    yield Checked(
-                        f"{result.job}{which}", result.gpu, artifact.key, lookup.in_any_order(note.request)
-                    )
+                    finding, is_config = lookup.in_any_order(note.request), artifact.config is not None
+                    yield Checked(f"{result.job}{which}", result.gpu, artifact.key, finding, is_config)
         for note in notes.read_all(asked):
             if note.request.key not in seen:
                 yield Checked(

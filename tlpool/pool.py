@@ -2,6 +2,7 @@
 
 import atexit
 import concurrent.futures
+import itertools
 import os
 import sys
 import threading
@@ -11,6 +12,7 @@ from concurrent.futures import Future
 from typing import Any, Literal, Self
 
 from tlpool import gpus as profiles
+from tlpool import unbuildable
 from tlpool.cache.store import Cache, roots_from
 from tlpool.calls import Packer, Snapshots
 from tlpool.compiler import environment
@@ -48,8 +50,8 @@ class Pool:
         wait: float = 0,
         replicate: bool = False,
     ) -> None:
-        if workers is not None and workers < 1:
-            raise SetupError(f"The number of workers must be at least 1, not {workers}.")
+        if workers is not None and (not isinstance(workers, int) or workers < 1):
+            raise SetupError(f"The number of workers must be a whole number of at least 1, not {workers!r}.")
         environment.forwarded()
         self._timeout = _checked_timeout(timeout)
         self._gpus = _resolve_all(gpus) or [profiles.default()]
@@ -98,22 +100,21 @@ class Pool:
     ) -> Report:
         """Build each job for each GPU type, and wait. Results come by GPU type, then in the jobs' order."""
         started = time.monotonic()
-        listed = (
-            [jobs]
-            if isinstance(jobs, Job)
-            else [job for job, _ in zip(jobs, range(MAX_JOBS + 1), strict=False)]
-        )
-        check_count(len(listed))
+        listed = [jobs] if isinstance(jobs, Job) else list(itertools.islice(jobs, MAX_JOBS + 1))
+        types = _resolve_all(gpus) or self._gpus
+        check_count(len(listed) * len(types))
         futures: list[JobFuture] = []
         try:
-            for profile in _resolve_all(gpus) or self._gpus:
+            for profile in types:
                 for future in self._submit_each(listed, profile, timeout, priority):
                     futures.append(future)
             concurrent.futures.wait(futures, return_when=concurrent.futures.FIRST_EXCEPTION)
             for future in futures:
                 if future.done():
                     future.outcome()  # raises a set-up error now, and not after the rest
-            return Report([future.outcome() for future in futures], time.monotonic() - started)
+            results = [future.outcome() for future in futures]
+            unbuildable.note(self._cache, results)
+            return Report(results, time.monotonic() - started)
         except BaseException:
             _cancel(futures)
             raise

@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from tlpool import page
-from tlpool.errors import SetupError
+from tlpool.errors import SetupError, errors_named
 from tlpool.results import Artifact, Report, Result, Trial, Tuned
 
 FORMAT_VERSION = 1
@@ -28,10 +28,8 @@ def check_destination(path: Path) -> None:
 
 
 def write(report: Report, path: Path) -> None:
-    try:
+    with errors_named(path):
         path.write_text(_FORMATS[path.suffix.lower()](report), encoding="utf-8", errors="backslashreplace")
-    except OSError as error:
-        raise SetupError(f"The report {path} cannot be written: {error.strerror}.") from None
 
 
 def _json(report: Report) -> str:

@@ -9,6 +9,7 @@ from tlpool.calls import check_files
 from tlpool.gpus import Profile
 from tlpool.jobs import Job
 from tlpool.results import Result, Status
+from tlpool.unbuildable import tuner_of
 
 
 @dataclass(frozen=True)
@@ -38,10 +39,5 @@ def read(paths: Sequence[Path], flagged: Sequence[Profile]) -> list[Batch]:
 
 def all_well(results: Sequence[Result]) -> bool:
     """As in a job, one good config excuses the others of its recorded `@autotune` call."""
-
-    def tuner(result: Result) -> str | None:
-        kernel = result.job.kernel
-        return kernel.kernel.tuner if isinstance(kernel, recording.Recorded) else None
-
-    excused = {tuner(result) for result in results if result.ok} - {None}
-    return all(r.ok or (r.status is Status.FAILED and tuner(r) in excused) for r in results)
+    excused = {tuner_of(result) for result in results if result.ok} - {None}
+    return all(r.ok or (r.status is Status.FAILED and tuner_of(r) in excused) for r in results)

@@ -8,13 +8,13 @@ import typer
 from typer.core import TyperCommand
 
 from tlpool.cli import options, record
-from tlpool.errors import SetupError
+from tlpool.errors import SetupError, errors_named
 
 if TYPE_CHECKING:
     from tlpool.checking import Checked
 
-REPORT_VERSION = 1
-_STATUSES = ("hit", "miss", "damaged", "failed")
+_REPORT_VERSION = 1
+_STATUSES = ("hit", "miss", "damaged", "failed", "unbuildable")
 
 
 class Command(TyperCommand):
@@ -77,7 +77,7 @@ def check(
     print(f"{len(results):,} kernel{'s' * (len(results) != 1)}: {summary}")
     if report:
         _write(report, counts, results)
-    raise typer.Exit(int(counts["hit"] < len(results)))
+    raise typer.Exit(int(counts["hit"] + counts["unbuildable"] < len(results)))
 
 
 def _check_command(command: Sequence[str], gpu: Sequence[str], cache_dir: str | None) -> NoReturn:
@@ -108,9 +108,7 @@ def _write(path: Path, counts: dict[str, int], results: Sequence["Checked"]) -> 
         }
         for r in results
     ]
-    try:
+    with errors_named(path):
         path.write_text(
-            json.dumps({"version": REPORT_VERSION, "counts": counts, "results": rows}, indent=1) + "\n"
+            json.dumps({"version": _REPORT_VERSION, "counts": counts, "results": rows}, indent=1) + "\n"
         )
-    except OSError as error:
-        raise SetupError(f"The report {path} cannot be written: {error.strerror}.") from None

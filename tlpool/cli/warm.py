@@ -11,7 +11,7 @@ from tlpool.cli import options
 def warm(
     sources: Annotated[
         list[Path],
-        typer.Argument(metavar="SOURCE...", help="Sweep files and recordings.", show_default=False),
+        typer.Argument(metavar="SOURCE", help="Sweep files and recordings.", show_default=False),
     ],
     gpu: options.Gpus = None,
     cache_dir: options.CacheDir = None,
@@ -28,7 +28,8 @@ def warm(
     import queue
     import time
 
-    from tlpool import gpus, reports
+    from tlpool import gpus, reports, unbuildable
+    from tlpool.cache.store import Cache, roots_from
     from tlpool.cli import display
     from tlpool.ledger import JobFuture
     from tlpool.pool import Pool
@@ -68,6 +69,7 @@ def warm(
         status = 130
 
     result = Report([future.outcome() for future in futures], time.monotonic() - started)
+    unbuildable.note(Cache(roots_from(cache_dir or None)), result.results)
     display.summary(result)
     for destination in report or ():
         reports.write(result, destination)
