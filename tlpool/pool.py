@@ -22,6 +22,7 @@ from tlpool.gpus import Profile
 from tlpool.jobs import MAX_JOBS, Job, check_count
 from tlpool.ledger import JobFuture, Ledger
 from tlpool.results import Report, Result, Tuned
+from tlpool.worker import capacity
 from tlpool.worker.fleet import Event, Fleet, LocalFleet
 
 Gpu = str | os.PathLike[str] | Profile
@@ -54,7 +55,7 @@ class Pool:
             raise SetupError(f"The number of workers must be a whole number of at least 1, not {workers!r}.")
         environment.forwarded()
         self._timeout = _checked_timeout(timeout)
-        self._gpus = _resolve_all(gpus) or [profiles.default()]
+        self._gpus = _resolve_all(gpus) or [profiles.default(environment.setting("TILELANG_DEFAULT_TARGET"))]
         self._cache = Cache(roots_from(cache_dir or environment.setting("TILELANG_CACHE_DIR")))
         self._cache.open_for_writing()
         self._admitted: dict[str, Profile] = {}
@@ -68,10 +69,12 @@ class Pool:
             if not uses_cluster(address):
                 if replicate or wait or placement != "default":
                     raise SetupError("placement, wait and replicate need a cluster. Give its address.")
-                return LocalFleet(emit, self._cache, workers, batch)
+                cores = workers or environment.cpu_limit(capacity.default_cores())
+                return LocalFleet(emit, self._cache, cores, batch)
             from tlpool.cluster.fleet import ClusterFleet
 
-            return ClusterFleet(emit, self._cache, address, workers, batch, placement, wait)
+            cores = workers or environment.cpu_limit(None)
+            return ClusterFleet(emit, self._cache, address, cores, batch, placement, wait)
 
         self._dispatcher = Dispatcher(self._cache, make_fleet)
         atexit.register(self._abort)

@@ -97,7 +97,7 @@ def _inert(cell: Any) -> Any:
 def _artifact(artifact: Artifact) -> dict[str, Any]:
     plain = ("status", "key", "name", "error", "config", "registers", "shared_memory", "spills", "threads")
     return {
-        **{name: getattr(artifact, name) for name in plain},
+        **{name: getattr(artifact, name) for name in (*plain, "arch", "backend", "compile_remains")},
         "path": str(artifact.path) if artifact.path else None,
         "params": msgspec.to_builtins(artifact.params),
     }
