@@ -1,0 +1,160 @@
+"""The examples of README.md and docs/, taken from the pages and run in one folder with one cache."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+
+from tests.support import commands, loopback, stock
+from tlpool import sweep
+
+# Text that an example holds, and why it is never run here. Its flags or syntax are still checked.
+NOT_RUN = {
+    "vllm serve": "needs vLLM, a model and a GPU",
+    "sglang.launch_server": "needs SGLang, a model and a GPU",
+    "export TILELANG_CACHE_DIR=/opt": "belongs to those two",
+    "docker build": "needs Docker",
+    "pip install": "needs a package index; test_packaging.py installs the wheel",
+    "scripts/test": "is this run",
+    "-m bench": "takes hours",
+    "configs/tune.toml": "needs a GPU",
+    "pool.tune(": "needs a GPU",
+    "gpus --dump": "needs a GPU",
+}
+# Each of these imports TileLang once more, so they run only with TLPOOL_ALL_EXAMPLES=1.
+ON_REQUEST = (
+    "--report report.html",
+    "-g card.toml",
+    "cache pack kernels.tlpack sweep.toml",
+    "cache unpack kernels.tlpack",
+    "tlpool doctor",
+    "check -- python serve.py",
+    "configs/tune-cpu.toml",
+    "mylib.norm",
+    "pool.submit(",
+    "model.warm_up()",
+    "# warmup.py",
+)
+FIRST = ["README.md", "sweeps.md", "recordings.md"]  # the other pages use what these make
+
+# The files that the examples take for granted. A sample kernel is elaborated, which checks the example's
+# arguments, and then one tiny kernel is built in its place.
+TINY = "from forms import lazy\n"
+FILES = {
+    "kernels.py": f"""{TINY}import samples
+def small(real):
+    return lambda *args, **kwargs: (real.get_tir(*args, **kwargs), lazy(1))[1]
+gemm, rms_norm, attention = map(small, (samples.gemm, samples.rms_norm, samples.attention))
+""",
+    "mylib/norm.py": f"{TINY}def make_kernel(n, dtype): return lambda x: lazy(x.shape[0])",
+    "model.py": f"import os; os.environ['TILELANG_DEFAULT_TARGET'] = 'c'\n{TINY}def warm_up(): lazy(2)",
+    "serve.py": "import model; model.warm_up()",
+}
+
+
+class Example(NamedTuple):
+    page: str
+    language: str
+    text: str
+
+
+def examples():
+    pages = [stock.ROOT / "README.md", *sorted((stock.ROOT / "docs").glob("*.md"))]
+    for page in sorted(pages, key=lambda page: [*FIRST, page.name].index(page.name)):
+        for language, block in re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.M | re.S):
+            if language == "sh":
+                for line in block.replace("\\\n", " ").splitlines():
+                    for command in re.sub(r"(^|\s)#.*", "", line).split("&&"):
+                        if command.strip():
+                            yield Example(page.name, language, command.strip())
+            elif language not in ("text", ""):
+                yield Example(page.name, language, block)
+
+
+EXAMPLES = list(examples())
+
+
+def is_among(example, texts):
+    return any(text in example.text for text in texts)
+
+
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda example: f"{example.page} {example.text[:40]}")
+def test_an_example_is_well_formed_and_of_a_kind_that_is_run_or_named(example, tmp_path):
+    if example.language == "python":
+        compile(example.text, example.page, "exec")
+        assert not re.search(r"\bray\b|address=", example.text) or is_among(example, NOT_RUN)
+    elif example.language == "toml":
+        (tmp_path / "sweep.toml").write_text(example.text)
+        assert is_among(example, NOT_RUN) or sweep.read(tmp_path / "sweep.toml").jobs()
+    elif found := re.match(r"(?:\w+=\S+ )*(?:scripts/)?tlpool (.*?)( > \S+)?$", example.text):
+        assert commands.parse(shlex.split(found[1]))
+    else:
+        assert is_among(example, NOT_RUN)
+
+
+def test_whatever_is_named_here_is_still_in_the_docs():
+    assert [text for text in (*NOT_RUN, *ON_REQUEST) if not any(text in e.text for e in EXAMPLES)] == []
+
+
+def test_links_between_pages_lead_somewhere():
+    for page in (stock.ROOT / "README.md", *(stock.ROOT / "docs").glob("*.md")):
+        for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / (name or page.name)
+            assert target.exists(), (page.name, name)
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else [""]
+            anchors = [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+            assert anchor in anchors, (page.name, name)
+
+
+def lay_out(folder):
+    shutil.copytree(stock.SAMPLES.parent, folder / "configs")
+    shutil.copy(stock.SAMPLES, folder / "configs" / "samples.py")
+    shutil.copy(stock.SAMPLES, folder / "samples.py")
+    shutil.copy(stock.ROOT / "tlpool" / "profiles" / "h100.toml", folder / "card.toml")
+    (folder / "mylib").mkdir()
+    for name, text in {**FILES, "configs/kernels.py": FILES["kernels.py"]}.items():
+        (folder / name).write_text(text)
+    (folder / "sweep.toml").write_text(next(e.text for e in EXAMPLES if "mylib.norm" in e.text))
+    (folder / "bin").mkdir()  # scripts/tlpool would reinstall the environment under the running tests
+    (folder / "bin" / "tlpool").write_text(f'#!/bin/sh\nexec {shlex.join(commands.TLPOOL)} "$@"')
+    (folder / "bin" / "tlpool").chmod(0o755)
+    (folder / "scripts").symlink_to("bin")
+
+
+def shell_line(example, folder):
+    if example.language == "sh":
+        return example.text
+    if example.language == "toml":
+        (folder / "example.toml").write_text(example.text)
+        return "tlpool warm example.toml"
+    known = [f"import {name}\n" for name in ("tlpool", "model") if f"{name}." in example.text]
+    (folder / "example.py").write_text("".join(known * ("import " not in example.text)) + example.text)
+    return "tlpool record -g H100 -o meta.tlrec -- " * ('"meta"' in example.text) + "python example.py"
+
+
+@pytest.mark.slow
+def test_the_examples_run(tmp_path):
+    lay_out(tmp_path)
+    path = os.pathsep.join([str(tmp_path / "bin"), str(Path(sys.executable).parent), os.environ["PATH"]])
+    skipped = [*NOT_RUN, *(() if os.environ.get("TLPOOL_ALL_EXAMPLES") else ON_REQUEST)]
+    chosen = {example.text: example for example in EXAMPLES if not is_among(example, skipped)}.values()
+
+    def run(example, line):
+        env = commands.environment(PATH=path, TILELANG_CACHE_DIR=tmp_path / "cache")
+        done = subprocess.run(line, shell=True, cwd=tmp_path, env=env, capture_output=True, text=True)
+        assert done.returncode == 0, f"{example.page}: {example.text}\n{done.stdout}{done.stderr}"
+
+    for example in chosen:
+        if "--address" not in example.text:
+            run(example, shell_line(example, tmp_path))
+    with loopback.cluster() as cluster:
+        cluster.add()
+        for example in chosen:
+            if "--address" in example.text:  # `auto` could find a cluster that is not this one
+                run(example, re.sub(r"--address[ =]\S+", f"--address {cluster.address}", example.text))
