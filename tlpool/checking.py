@@ -1,5 +1,6 @@
 """Which kernels of some sweeps and recordings a program on this machine would find in a cache."""
 
+import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -74,9 +75,10 @@ def _recorded(recorded: Sequence[Recorded], lookup: Lookup) -> Iterator[Checked]
 def _elaborated(
     batches: Sequence[Batch], lookup: Lookup, address: str | None, workers: int | None, timeout: float | None
 ) -> Iterator[Checked]:
+    parent = "/tmp" if os.pathsep in tempfile.gettempdir() else None  # it would read as a list of caches
     # The pool leaves each request in a scratch cache, so the one under test may be read-only.
     with (
-        tempfile.TemporaryDirectory(prefix="tlpool-check-") as scratch,
+        tempfile.TemporaryDirectory(prefix="tlpool-check-", dir=parent) as scratch,
         Pool([batch.gpu for batch in batches], scratch, address, workers) as pool,
     ):
         pool._dispatcher.skip_builds()
