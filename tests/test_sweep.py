@@ -44,8 +44,9 @@ def test_values_keep_their_types():
 
 
 def test_a_file_as_windows_saves_it_gives_the_same_jobs():
-    clean = KERNEL + "grid = { N = [1, 2] }\n"
+    clean = KERNEL + 'grid = { N = [1, 2] }\nargs = [{ dtype = "int8" }, { tensor = [1], dtype = "int8" }]\n'
     typed = "\n" + clean.replace("kernel]", "Kernel]").replace("grid", "GRID").replace("\n", "\r\n")
+    typed = typed.replace("dtype", "DType").replace("tensor", "Tensor")
     assert jobs_of(typed, "utf-8-sig") == jobs_of(clean)
 
 
@@ -54,6 +55,8 @@ def test_a_file_as_windows_saves_it_gives_the_same_jobs():
     [
         ("", "no jobs"),
         ("[[kernel]\n", "line 1"),
+        (KERNEL + "args =\xa0[1]\n", r"'args =\xa0[1]'"),
+        ("```toml\n" + KERNEL, "'```toml'"),
         ('[kernel]\nname = "k.py:f"', "two brackets"),
         ("[[kernel]]\nargs = []", "name"),
         ('[[kernel]]\nname = "k.py"', "file.py:attribute"),

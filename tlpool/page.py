@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from html import escape
 
 from tlpool.results import Report, Span, Tuned, config_text, failures_by_cause
+from tlpool.wording import counted, tally
 
 MAX_BARS = 20_000
 MAX_ROWS = 20
@@ -35,8 +36,7 @@ _LEFT, _WIDTH, _LANE = 110, 870, 16
 
 
 def render(report: Report) -> str:
-    counts = ", ".join(f"{count:,} {status}" for status, count in report.counts.items() if count)
-    summary = f"{len(report.results):,} jobs in {report.seconds:.1f} s: {counts}."
+    summary = f"{counted(len(report.results), 'job')} in {report.seconds:.1f} s: {tally(report.counts)}."
     tunings = [part for result in report.results if isinstance(result, Tuned) for part in _tuning(result)]
     rest = (*_failures(report), *_timeline(report), *_slowest(report))
     return document("tlpool report", f"<p>{summary}</p>", *tunings, *rest)

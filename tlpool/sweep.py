@@ -232,12 +232,13 @@ def _value(value: Any, depth: int = 0) -> Any:
         return tuple(_value(item, depth + 1) for item in value)
     if not isinstance(value, dict):
         return value
-    if value.keys() == {"dtype"}:
-        return DType(str(value["dtype"]))
-    if "tensor" not in value:
+    form = {key.lower(): item for key, item in value.items()}
+    if "dtype" in form and len(value) == 1:
+        return DType(str(form["dtype"]))
+    if "tensor" not in form:
         return _keywords(value, depth + 1)
-    shape = value["tensor"]
+    shape = form["tensor"]
     sized = isinstance(shape, list) and all(type(size) is int and size >= 0 for size in shape)
-    if not sized or value.keys() != {"tensor", "dtype"}:
+    if not sized or "dtype" not in form or len(value) != 2:
         raise SetupError(f'a tensor is written {{ tensor = [1, 4096], dtype = "float16" }}, not {value}.')
-    return Tensor(shape, value["dtype"])
+    return Tensor(shape, form["dtype"])

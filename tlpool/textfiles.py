@@ -27,10 +27,18 @@ def read_toml(path: Path) -> dict[str, Any]:
     except UnicodeDecodeError:
         raise SetupError(f"{path}: the file is not UTF-8 text. Save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
-        raise SetupError(f"{path}: not valid TOML: {error}.") from None
+        raise SetupError(f"{path}: not valid TOML: {error}.{_line_of(error, text)}") from None
     except SetupError:
         raise
     except ValueError:
         raise SetupError(f"{path}: a number has too many digits.") from None
     except RecursionError:
         raise SetupError(f"{path}: values are nested too deeply.") from None
+
+
+def _line_of(error: tomllib.TOMLDecodeError, text: str) -> str:
+    """Escaped, so that a pasted no-break space or curly quote can be seen."""
+    if not (found := re.search(r"at line (\d+), column \d+\)$", str(error))):
+        return ""
+    line = text.split("\n")[int(found[1]) - 1].removesuffix("\r")
+    return f" The line is {line[:200]!a}."

@@ -35,7 +35,11 @@ def test_help_imports_only_the_command_line():
     modules = printed.splitlines()[-1].split()
     libraries = {name.partition(".")[0] for name in modules if name[0] != "_"} - sys.stdlib_module_names
     assert libraries <= {"tlpool", "typer", "click", "shellingham", "annotated_doc", "typing_extensions"}
-    assert {name.split(".")[1] for name in modules if name.startswith("tlpool.")} == {"cli", "errors"}
+    assert {name.split(".")[1] for name in modules if name.startswith("tlpool.")} == {
+        "cli",
+        "errors",
+        "wording",
+    }
 
 
 def test_the_version_is_the_distributions():

@@ -9,6 +9,7 @@ from typer.core import TyperCommand
 
 from tlpool.cli import options, record
 from tlpool.errors import SetupError, errors_named
+from tlpool.wording import counted, tally
 
 if TYPE_CHECKING:
     from tlpool.checking import Checked
@@ -71,10 +72,9 @@ def check(
     for each in checking.check(batches, Cache(roots_from(cache_dir)), address, workers, timeout):
         results.append(each)
         print(printable(each.finding.describe(f"{each.label} for {each.gpu}")))
-    tally = Counter(str(each.finding.status) for each in results)
-    counts = {status: tally[status] for status in _STATUSES}
-    summary = ", ".join(f"{count:,} {status}" for status, count in counts.items() if count)
-    print(f"{len(results):,} kernel{'s' * (len(results) != 1)}: {summary}")
+    found = Counter(str(each.finding.status) for each in results)
+    counts = {status: found[status] for status in _STATUSES}
+    print(f"{counted(len(results), 'kernel')}: {tally(counts)}")
     if report:
         _write(report, counts, results)
     raise typer.Exit(int(counts["hit"] + counts["unbuildable"] < len(results)))
@@ -91,7 +91,7 @@ def _check_command(command: Sequence[str], gpu: Sequence[str], cache_dir: str | 
     status, journal = record.watch(command, None, gpu, env)
     if not journal.heard[Kind.MISS] and not journal.fault():
         count = len(journal.heard[Kind.ASKED])
-        record.say(f"{count:,} kernel{'s' * (count != 1)}: {count:,} hit")
+        record.say(f"{counted(count, 'kernel')}: {count:,} hit")
     launch.exit_as(status)
 
 

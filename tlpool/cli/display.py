@@ -4,9 +4,10 @@ import contextlib
 import re
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from tlpool.results import Report, Result, failures_by_cause
+from tlpool.wording import counted, tally
 
 _MAX_JOBS_SHOWN = 5
 _MAX_CAUSES_SHOWN = 20
@@ -47,7 +48,7 @@ def progress(total: int) -> Iterator[Callable[[Result], None]]:
 
         def advance(result: Result) -> None:
             counts[result.status] += 1
-            bar.update(task, advance=1, description=_tally(counts))
+            bar.update(task, advance=1, description=tally(counts))
 
         yield advance
 
@@ -62,10 +63,5 @@ def summary(report: Report) -> None:
         print(printable("\n".join(lines)), end="\n\n")
     if len(groups) > _MAX_CAUSES_SHOWN:
         print(f"And {len(groups) - _MAX_CAUSES_SHOWN:,} more causes. --report lists them all.\n")
-    jobs = len(report.results)
-    tally = _tally(report.counts) or "none started"
-    print(f"{jobs:,} job{'s' * (jobs != 1)} in {report.seconds:.1f} s: {tally}")
-
-
-def _tally(counts: Mapping[str, int]) -> str:
-    return ", ".join(f"{count:,} {status}" for status, count in counts.items() if count)
+    outcome = tally(report.counts) or "none started"
+    print(f"{counted(len(report.results), 'job')} in {report.seconds:.1f} s: {outcome}")

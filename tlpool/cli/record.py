@@ -9,6 +9,7 @@ import typer
 
 from tlpool.cli import options
 from tlpool.errors import SetupError
+from tlpool.wording import counted
 
 if TYPE_CHECKING:
     from tlpool.session import Journal
@@ -40,7 +41,7 @@ def record(
     with recorder.appending(output):
         status, journal = watch(command, output, gpu or (), {})
     if count := len(journal.heard[Kind.ASKED]):
-        say(f"recorded {count:,} kernel{'s' * (count != 1)} in {output}")
+        say(f"recorded {counted(count, 'kernel')} in {output}")
     launch.exit_as(status)
 
 

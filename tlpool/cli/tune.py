@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tlpool.cli import options
+from tlpool.wording import tally
 
 if TYPE_CHECKING:
     from tlpool.jobs import Job
@@ -100,7 +101,7 @@ def _progress() -> Iterator[Callable[["Job", "Trial"], None]]:
         def show(job: "Job", trial: "Trial") -> None:
             counts[trial.status] += 1
             if live:
-                live.update("tuning: " + ", ".join(f"{count:,} {status}" for status, count in counts.items()))
+                live.update(f"tuning: {tally(counts)}")
                 return
             outcome = f"{trial.latency_ms:.4g} ms" if trial.latency_ms else trial.status
             outcome += " (saved)" * trial.resumed
@@ -114,11 +115,10 @@ def _show(tuned: "Tuned") -> None:
     from tlpool.cli import display
     from tlpool.results import config_text, headline
 
-    counts = Counter(trial.status for trial in tuned.trials)
-    tally = [f"{count:,} {status}" for status, count in counts.items()]
+    outcome = tally(Counter(str(trial.status) for trial in tuned.trials)) or "no trials"
     if resumed := sum(trial.resumed for trial in tuned.trials):
-        tally.append(f"{resumed:,} of them from saved trials")
-    print(display.printable(f"{tuned.job} on {tuned.card or tuned.gpu}: {', '.join(tally) or 'no trials'}"))
+        outcome += f", {resumed:,} of them from saved trials"
+    print(display.printable(f"{tuned.job} on {tuned.card or tuned.gpu}: {outcome}"))
     if tuned.latency_ms is None:
         print(display.printable(f"  No winner. {headline(tuned.error)}"))
     else:
