@@ -47,7 +47,8 @@ def prints_gigabytes():
 
 def _is_first(marker):
     first = not Path(marker).exists()
-    Path(marker).touch()
+    if first:
+        Path(marker).touch()
     return first
 
 
@@ -58,6 +59,7 @@ def is_frozen_once(marker):
 
 
 def finds_the_disk_full(marker=None):
-    if marker is None or _is_first(marker):
+    """For good, or for two seconds."""
+    if marker is None or _is_first(marker) or time.time() - os.path.getmtime(marker) < 2:
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
     return lazy(4)

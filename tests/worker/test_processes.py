@@ -97,6 +97,21 @@ def test_a_disk_that_was_full_explains_any_error_and_is_waited_for_once(tmp_path
     assert asyncio.run(room.wait())
 
 
+def test_a_disk_that_fills_again_much_later_is_waited_for_anew(tmp_path, monkeypatch):
+    disk = types.SimpleNamespace(f_blocks=1, f_bavail=0, f_frsize=1, f_files=0)
+    monkeypatch.setattr(os, "statvfs", lambda _: disk)
+    monkeypatch.setenv("TLPOOL_SILENCE_SECONDS", "0.1")
+    room = Room(tmp_path)
+
+    async def two_spells():
+        first = await room.wait()
+        await asyncio.sleep(0.6)
+        asyncio.get_running_loop().call_soon(setattr, disk, "f_bavail", 1 << 30)
+        return first, await room.wait()
+
+    assert asyncio.run(two_spells()) == (False, True)
+
+
 def test_scratch_that_nobody_holds_is_cleared_even_if_its_worker_never_started(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     (held, lock), (dropped, dropped_lock), (ours, our_lock) = (system.new_scratch() for _ in range(3))

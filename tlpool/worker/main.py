@@ -25,7 +25,7 @@ from tlpool.worker.tasks import Tasks
 
 _ORDER = msgspec.msgpack.Decoder(messages.Order)
 _LOOK_SECONDS = 0.1  # a job can take some hundreds of megabytes in that time
-_DISK_ATTEMPTS = 3
+_DISK_PAUSES = (1, 2, 4)  # a disk that others fill is full on and off
 _TRIAL_ATTEMPTS = 3
 _TRIAL_SECONDS = 300
 _TRIAL_PRIORITY = 1 << 62
@@ -103,7 +103,7 @@ class Worker:
     async def _with_room(self, order: Elaborate | Build, reuse: bool = True) -> Elaborated | Built | Lost:
         """Do a task, and again if it failed for lack of disk space."""
         note = ""
-        for attempts_left in reversed(range(_DISK_ATTEMPTS)):
+        for pause in (*_DISK_PAUSES, None):
             began = time.monotonic()
             news = await self._attempt(order, reuse)
             error = _error(news)
@@ -113,11 +113,12 @@ class Worker:
             if not self._room.explains(error + outcome.log, began):
                 break
             self._tasks.unpark(order.id)
-            if not (attempts_left and await self._room.wait()):
+            if pause is None or not await self._room.wait():
                 failure = replace(
                     outcome, error=f"{error}\nThe scratch disk may be full. {self._room.advice}"
                 )
                 return Built(order.id, failure) if isinstance(order, Build) else Elaborated(order.id, failure)
+            await asyncio.sleep(pause)
             note = "tlpool: the scratch disk was full, so this was done again.\n"
         if note and not isinstance(news, Lost):
             return replace(news, outcome=replace(news.outcome, log=note + news.outcome.log))

@@ -13,6 +13,7 @@ from tlpool.worker import limits
 
 ENOUGH_BYTES = 64 << 20  # above what a failed compile takes, and has given back by the time that it ends
 ENOUGH_FILES = 256
+_POLL_SECONDS = 0.2
 _FULL = re.compile(r"No space left on device|Disk quota exceeded|was cut short")
 
 
@@ -20,7 +21,7 @@ class Room:
     def __init__(self, scratch: Path) -> None:
         self._scratch = scratch
         self._short_at = -math.inf
-        self._waits_until = math.inf
+        self._waits_until = self._lacked_at = -math.inf
 
     @property
     def advice(self) -> str:
@@ -44,11 +45,14 @@ class Room:
     async def wait(self) -> bool:
         """Whether there is room again. Tasks share one wait, so a disk that stays full fails them fast."""
         while not (self.look() and self._can_write()):
-            self._waits_until = min(self._waits_until, time.monotonic() + limits.silence_seconds())
-            if time.monotonic() > self._waits_until:
+            now, patience = time.monotonic(), limits.silence_seconds()
+            if now - self._lacked_at > patience + 2 * _POLL_SECONDS:  # a new spell
+                self._waits_until = now + patience
+            self._lacked_at = now
+            if now > self._waits_until:
                 return False
-            await asyncio.sleep(0.2)
-        self._waits_until = math.inf
+            await asyncio.sleep(_POLL_SECONDS)
+        self._lacked_at = -math.inf
         return True
 
     def _can_write(self) -> bool:
