@@ -54,10 +54,12 @@ def size(name):
 def local(tmp_path_factory):
     first, second = tmp_path_factory.mktemp("first"), tmp_path_factory.mktemp("second")
     roots = {"TILELANG_CACHE_DIR": f"{first}:{second}"}
-    with targets.installed(**roots, TL_LOWER_TRACE_DIR=str(first)), tlpool.Pool("H100") as pool:
+    others = {"TL_LOWER_TRACE_DIR": str(first), "TILELANG_AUTO_TUNING_MAX_CPU_COUNT": "1"}
+    with targets.installed(**roots, **others), tlpool.Pool("H100") as pool:
         futures = submit_cases(pool)
         for n, (name, (value, _)) in enumerate(LOGGED.items(), start=1):
             futures[name] = submit(pool, job("add", n), {name: value})
+        futures["nvcc flags"] = submit(pool, job("add", 8), {"NVCC_APPEND_FLAGS": "-include absent.h"})
         futures["unfit"] = submit(pool, job("on_cpu"), {"TILELANG_DEFAULT_TARGET": "cuda"}, "cpu")
         done = {name: future.result() for name, future in futures.items()}
         done["hurried"] = submit(pool, job("add", 7), {"TILELANG_COMPILE_TIMEOUT_SECONDS": "0.2"}).result()
@@ -155,6 +157,16 @@ def test_diagnostics_arrive_in_the_jobs_log(local, name):
 def test_the_compile_timeout_stops_nvcc(local):
     assert local["hurried"].status == "timeout"
     assert "over 0.2 s, which is what TILELANG_COMPILE_TIMEOUT_SECONDS allows" in local["hurried"].error
+
+
+@slow
+def test_nvccs_own_flags_reach_it(local):
+    assert "absent.h" in local["nvcc flags"].error
+
+
+@slow
+def test_a_tuning_cpu_limit_limits_the_pool(local):
+    assert {span.core for name in (*KEYED, *LOGGED) for span in local[name]._spans} == {0}
 
 
 @slow

@@ -64,3 +64,8 @@ def test_cutedsl_cubins_from_a_machine_with_no_gpu_are_right(cache, tmp_path):
             sample = stock.ROOT / "tests" / "samples" / f"cutedsl-{artifact.name}.cubin"
             shutil.copy(sample, artifact.path / "kernel.cubin")
         stock.assert_hits(cache, f"{CHECK}check(target='cutedsl')", arch=None)
+
+
+def test_a_job_that_starts_the_driver_finds_no_device_and_does_not_crash(cache):
+    with tlpool.Pool(cache_dir=cache) as pool:
+        pool.warm(job("after_starting_the_driver")).raise_for_failures()

@@ -1,5 +1,7 @@
 """Kernels that take their target and backend from the environment, or fix their own."""
 
+import ctypes
+
 import tilelang
 import tilelang.language as T
 from forms import program
@@ -86,3 +88,9 @@ def staged():
             x[row, i] = tile[126 - i * 2]
 
     return tilelang.compile(staged)
+
+
+def after_starting_the_driver():
+    """As a library does that asks the driver itself."""
+    assert ctypes.CDLL("libcuda.so.1").cuInit(0) == 100  # CUDA_ERROR_NO_DEVICE
+    return add()

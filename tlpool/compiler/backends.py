@@ -97,7 +97,7 @@ class Compilers:
         words = [word for word in self._on_this_node(list(map(os.fsdecode, options))) if word != "-pch"]
         words.append(_REPORT_USAGE)
         if nvrtc.nvrtcVersion()[1:] >= (12, 9):
-            words.append("--no-cache")  # its cache starts the driver, which crashes in a forked process
+            words.append("--no-cache")  # its cache starts the driver, and a hit in it reports no usage
         result = nvrtc.nvrtcCompileProgram(program, len(words), list(map(os.fsencode, words)))
         log = bytes(nvrtc.nvrtcGetProgramLogSize(program)[1])
         nvrtc.nvrtcGetProgramLog(program, log)
