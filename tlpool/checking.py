@@ -1,7 +1,5 @@
 """Which kernels of some sweeps and recordings a program on this machine would find in a cache."""
 
-import os
-import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,7 +9,7 @@ from tlpool.cache import notes
 from tlpool.cache.lookup import Finding, Lookup
 from tlpool.cache.store import Cache
 from tlpool.compiler import toolchain
-from tlpool.pool import Pool
+from tlpool.pool import Pool, scratch_cache
 from tlpool.recording import Recorded
 from tlpool.results import headline
 from tlpool.sources import Batch
@@ -75,10 +73,9 @@ def _recorded(recorded: Sequence[Recorded], lookup: Lookup) -> Iterator[Checked]
 def _elaborated(
     batches: Sequence[Batch], lookup: Lookup, address: str | None, workers: int | None, timeout: float | None
 ) -> Iterator[Checked]:
-    parent = "/tmp" if os.pathsep in tempfile.gettempdir() else None  # it would read as a list of caches
     # The pool leaves each request in a scratch cache, so the one under test may be read-only.
     with (
-        tempfile.TemporaryDirectory(prefix="tlpool-check-", dir=parent) as scratch,
+        scratch_cache() as scratch,
         Pool([batch.gpu for batch in batches], scratch, address, workers) as pool,
     ):
         pool._dispatcher.skip_builds()

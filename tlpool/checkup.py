@@ -1,7 +1,6 @@
 """The preflight of this machine or of a cluster, as data for `tlpool doctor`."""
 
 import socket
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -12,7 +11,7 @@ from tlpool.errors import SetupError
 from tlpool.gpus import Profile
 from tlpool.jobs import Job
 from tlpool.placement import Facts, Node
-from tlpool.pool import Pool, uses_cluster
+from tlpool.pool import Pool, scratch_cache, uses_cluster
 from tlpool.results import headline
 from tlpool.worker import capacity
 
@@ -50,7 +49,7 @@ def _here(profiles: Sequence[Profile], faults: list[str]) -> Row:
         )
     good, error = [], None
     try:
-        with tempfile.TemporaryDirectory() as scratch, Pool(profiles or own or "H100", scratch) as pool:
+        with scratch_cache() as scratch, Pool(profiles or own or "H100", scratch) as pool:
             for result in pool.warm(Job(TRIAL)).results:
                 if result.ok:
                     good.append(result.gpu)

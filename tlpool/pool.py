@@ -5,6 +5,7 @@ import concurrent.futures
 import itertools
 import os
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -211,6 +212,12 @@ class Pool:
     def _abort(self) -> None:
         if os.getpid() == self._pid:
             self.close(cancel=True)
+
+
+def scratch_cache() -> tempfile.TemporaryDirectory[str]:
+    """A cache for a pool whose entries nobody wants. A colon in its path would make it a list."""
+    parent = "/tmp" if os.pathsep in tempfile.gettempdir() else None
+    return tempfile.TemporaryDirectory(prefix="tlpool-cache-", dir=parent)
 
 
 def uses_cluster(address: str | None) -> bool:

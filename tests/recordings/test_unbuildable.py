@@ -26,12 +26,14 @@ if __name__ == "__main__":
 """
 
 
-def test_it_is_excused_once_warm_has_tried_it_also_after_the_cache_has_moved(tmp_path):
+def test_it_is_excused_once_warm_has_tried_it_also_after_the_cache_has_moved(tmp_path, monkeypatch):
     def run(*words, cache="built", status=0):
         return commands.tlpool(
             *words, cwd=tmp_path, status=status, TILELANG_CACHE_DIR=tmp_path / cache
         ).stdout
 
+    (tmp_path / "a:b").mkdir()  # not a list of caches, to a check of a sweep
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "a:b"))
     (tmp_path / "app.py").write_text(PROGRAM)
     (tmp_path / "app.toml").write_text('gpus = ["cpu"]\n[[kernel]]\nname = "app.py:apply"')
     run("record", "-g", "cpu", "-o", "app.tlrec", "--", commands.TLPOOL[0], "app.py")
@@ -47,3 +49,4 @@ def test_it_is_excused_once_warm_has_tried_it_also_after_the_cache_has_moved(tmp
 
     shutil.rmtree(tmp_path / "moved" / recording.read(tmp_path / "app.tlrec")[2].request.entry)
     assert "1 hit, 1 miss, 1 unbuildable" in run("check", "app.tlrec", cache="moved", status=1)
+    assert not (tmp_path / "a").exists()
