@@ -22,7 +22,7 @@ NOT_RUN = {
     "docker build": "needs Docker",
     "pip install": "needs a package index; test_packaging.py installs the wheel",
     "scripts/test": "is this run",
-    "-m bench": "takes hours",
+    "-m bench": "is a benchmark",
     "configs/tune.toml": "needs a GPU",
     "pool.tune(": "needs a GPU",
     "gpus --dump": "needs a GPU",
