@@ -38,6 +38,7 @@ class Run:
             stdin=subprocess.PIPE,
             env=env,
             bufsize=0,
+            start_new_session=True,  # if its group were orphaned while it is frozen, it would get SIGHUP
         )
 
     def read(self) -> "Run":
