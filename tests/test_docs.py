@@ -33,7 +33,7 @@ ON_REQUEST = (
     "-g card.toml",
     "cache pack kernels.tlpack sweep.toml",
     "cache unpack kernels.tlpack",
-    "tlpool doctor",
+    "--address",
     "check -- python serve.py",
     "configs/tune-cpu.toml",
     "mylib.norm",
@@ -153,8 +153,8 @@ def test_the_examples_run(tmp_path):
     for example in chosen:
         if "--address" not in example.text:
             run(example, shell_line(example, tmp_path))
-    with loopback.cluster() as cluster:
-        cluster.add()
-        for example in chosen:
-            if "--address" in example.text:  # `auto` could find a cluster that is not this one
+    if on_ray := [example for example in chosen if "--address" in example.text]:
+        with loopback.cluster() as cluster:
+            cluster.add()
+            for example in on_ray:  # `auto` could find a cluster that is not this one
                 run(example, re.sub(r"--address[ =]\S+", f"--address {cluster.address}", example.text))
