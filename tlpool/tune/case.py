@@ -18,6 +18,7 @@ from tlpool.tune.saved import SavedTrials
 from tlpool.tune.search import Search
 from tlpool.tune.standings import Standings
 from tlpool.tune.station import Setback, Station, as_ran
+from tlpool.wording import tally
 
 LAUNCHES = 20
 SETBACKS = 2  # alike, after which the inputs or the reference are at fault, and nothing like it is tried
@@ -247,5 +248,5 @@ def _lost_trial(reason: str) -> Ran:
 def _no_winner(trials: Sequence[Trial]) -> str:
     if not trials:
         return "The `@autotune` kernel has no configs."
-    counts = ", ".join(f"{count:,} {status}" for status, count in Counter(t.status for t in trials).items())
+    counts = tally(Counter(str(trial.status) for trial in trials))
     return f"No config passed: {counts}.\n{trials[0].error}"

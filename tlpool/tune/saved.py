@@ -7,7 +7,8 @@ from pathlib import Path
 
 import msgspec
 
-from tlpool.cache.store import OWN_FOLDER, Cache
+from tlpool.cache import notes
+from tlpool.cache.store import OWN_FOLDER, Cache, CacheError
 from tlpool.measuring import Card, Ran
 from tlpool.results import TrialStatus
 
@@ -50,17 +51,11 @@ class SavedTrials:
 
     def write(self, results: dict[str, Ran], final: bool = False) -> None:
         record = Record(FORMAT_VERSION, self._card.model, self._card.driver, final, self._deadline, results)
-        file = self._file(self._cache.root, results, final)
         try:
-            self._cache.make_folder(file.parent)
-            with self._cache.staging() as folder:
-                (staged := folder / file.name).write_bytes(msgspec.json.encode(record))
-                if self._cache.is_shared():
-                    staged.chmod(0o644)
-                staged.replace(file)
-        except OSError as error:
+            notes.put(self._cache, str(self._file(Path(), results, final)), msgspec.json.encode(record))
+        except CacheError as error:
             if not self._warned:  # the sweep itself can still finish
-                log.warning(f"Trials cannot be saved in {self._cache.root}: {error.strerror}.")
+                log.warning(f"Trials cannot be saved. {error}")
             self._warned = True
 
     def _file(self, root: Path, keys: Iterable[str], final: bool) -> Path:
