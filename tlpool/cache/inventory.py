@@ -15,7 +15,7 @@ from typing import NamedTuple, TypeVar
 import msgspec
 
 from tlpool.cache import entries, notes
-from tlpool.cache.store import _YOUNG_SECONDS, OWN_FOLDER, Cache, CacheError
+from tlpool.cache.store import OWN_FOLDER, YOUNG_SECONDS, Cache, CacheError
 from tlpool.errors import SetupError
 from tlpool.messages import Entry
 
@@ -150,7 +150,7 @@ def examine(cache: Cache, item: Item) -> tuple[Entry | None, str | None]:
     if not first[1]:
         return first
     # One that was pruned in mid-read only looks damaged, and so does one whose files NFS shows late.
-    late = time.time() - item.written < _YOUNG_SECONDS
+    late = time.time() - item.written < YOUNG_SECONDS
     return cache.patiently(attempt, lambda found: not (late and "missing" in (found[1] or "")))
 
 

@@ -24,7 +24,7 @@ def verify(cache: Cache, items: Sequence[Item], repair: bool) -> Iterator[Flaw]:
                 return Flaw(item, message)
             if item.root != cache.root:
                 return Flaw(item, f"{message} Left alone: only the first root is changed.")
-            cache._move_aside(item.location)
+            cache.move_aside(item.location)
         except CacheError as error:  # a failed read is no proof of damage
             return Flaw(item, str(error))
         return Flaw(item, f"{message} Moved aside.", mended=True)

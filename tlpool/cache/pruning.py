@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from tlpool.cache import belonging, inventory, notes
 from tlpool.cache.inventory import Item, Kind
-from tlpool.cache.store import _STALE_SECONDS, Cache, CacheError
+from tlpool.cache.store import STALE_SECONDS, Cache, CacheError
 
 _BUILD_SECONDS = 86400  # a note is written before its build, which needs it and may be far back in a queue
 
@@ -36,7 +36,7 @@ def choose(cache: Cache, items: Sequence[Item], rules: Rules) -> list[Group]:
     for item in sorted(own, key=lambda item: item.kind is not Kind.NOTE):
         age = now - item.written
         if item.kind in inventory.LEFTOVERS:
-            chosen += [[item]] * (item.kind is Kind.DAMAGED or age > _STALE_SECONDS)
+            chosen += [[item]] * (item.kind is Kind.DAMAGED or age > STALE_SECONDS)
         elif item.kind is Kind.NOTE and item.key not in built:
             chosen += [[item]] * (age > _BUILD_SECONDS)
         elif item.kind in (Kind.KERNEL, Kind.NOTE):

@@ -22,8 +22,8 @@ from tlpool.errors import SetupError
 from tlpool.messages import Entry
 
 OWN_FOLDER = "tlpool"  # beside TileLang's version folders
-_STALE_SECONDS = 3600  # as TileLang: another machine may be writing a younger one
-_YOUNG_SECONDS = 60  # NFS may hide another machine's files for this long
+STALE_SECONDS = 3600  # as TileLang: another machine may be writing a younger one
+YOUNG_SECONDS = 60  # NFS may hide another machine's files for this long
 
 
 class CacheError(Exception):
@@ -69,7 +69,7 @@ class Cache:
             ) from None
         for leftover in leftovers:
             with contextlib.suppress(OSError):
-                if _writer_is_dead(leftover) or _age(leftover) > _STALE_SECONDS:
+                if _writer_is_dead(leftover) or _age(leftover) > STALE_SECONDS:
                     shutil.rmtree(leftover)
 
     def examine(self, path: str) -> Found | None:
@@ -142,7 +142,7 @@ class Cache:
     def _find(self, path: str, roots: Sequence[Path]) -> Path | None:
         found = self._examine(path, roots)
         if found and found.damage and found.root == self.root:
-            self._move_aside(found.path)
+            self.move_aside(found.path)
             found = self._examine(path, roots[1:])
         # A damaged one in a later root is left: a rebuilt entry in the first root hides it.
         return found.path if found and not found.damage else None
@@ -182,7 +182,7 @@ class Cache:
             staged.chmod(0o2755)
         _sync_folder(staged)
 
-    def _move_aside(self, folder: Path) -> None:
+    def move_aside(self, folder: Path) -> None:
         aside = self.root / OWN_FOLDER / "damaged"
 
         def move() -> None:
@@ -211,7 +211,7 @@ def _look(root: Path, path: str) -> Found | None:
 
 def _is_settled(found: Found | None) -> bool:
     """A file that a new entry lacks may only be late."""
-    return not (found and "missing" in (found.damage or "") and _age(found.path) < _YOUNG_SECONDS)
+    return not (found and "missing" in (found.damage or "") and _age(found.path) < YOUNG_SECONDS)
 
 
 def _age(path: Path) -> float:
