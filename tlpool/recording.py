@@ -73,7 +73,7 @@ def is_recording(path: Path) -> bool:
     return path.suffix.lower() == SUFFIX
 
 
-def read(path: Path, wanted: Sequence[Profile] = ()) -> list[Kernel]:
+def read(path: Path, wanted: Sequence[Profile] = (), *, whole: bool = False) -> list[Kernel]:
     """Each kernel once. `wanted` picks among the recorded GPU types, and may name no other."""
     with errors_named(path), path.open("rb") as file:
         count = _read_header(path, file)
@@ -86,6 +86,10 @@ def read(path: Path, wanted: Sequence[Profile] = ()) -> list[Kernel]:
         state = "is cut short or damaged, and holds no whole kernel" if count or data else "holds no kernels"
         raise SetupError(f"{path}: the recording {state}. Record it again.")
     if len(found) < count or used < len(data):
+        if whole:
+            raise SetupError(
+                f"{path} is cut short or damaged, so not all of its kernels are known. Record it again."
+            )
         log.warning(
             f"{path} is cut short or damaged. Using its {len(found):,} whole records; "
             "record the program again to add what was lost."
