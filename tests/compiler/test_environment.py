@@ -15,7 +15,7 @@ import tlpool
 from tests.support import commands, loopback, stock, targets
 from tests.support.targets import job
 from tlpool import Job, gpus
-from tlpool.compiler import environment
+from tlpool.compiler import environment, toolchain
 
 slow = pytest.mark.slow
 
@@ -162,6 +162,19 @@ def test_the_compile_timeout_stops_nvcc(local):
 @slow
 def test_nvccs_own_flags_reach_it(local):
     assert "absent.h" in local["nvcc flags"].error
+
+
+@pytest.mark.parametrize("flags", ['-DX="a b"  -DY=1', ' -Xptxas "-v -O1" '])
+def test_nvccs_own_flags_are_split_as_it_splits_them(tmp_path, monkeypatch, flags):
+    def steps(*words):
+        command = [toolchain.find_nvcc(), "--dryrun", "--keep", "--cubin", "absent.cu", *words]
+        printed = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
+        return [line for line in printed.splitlines() if "NVCC_APPEND_FLAGS" not in line]
+
+    monkeypatch.setenv("NVCC_APPEND_FLAGS", flags)
+    stock_steps, (_, words) = steps(), environment.nvcc_flags()
+    monkeypatch.delenv("NVCC_APPEND_FLAGS")
+    assert steps(*words) == stock_steps != steps()
 
 
 @slow

@@ -5,6 +5,7 @@ import json
 import math
 import os
 import pkgutil
+import re
 import sys
 from collections.abc import Mapping
 
@@ -84,6 +85,12 @@ def adopt(settings: Mapping[str, str]) -> None:
         pkgutil.resolve_name("tilelang.utils.pass_diff_hook:install_pass_diff_hook")()
     if hasattr(env, "get_lower_trace_mode") and env.get_lower_trace_mode():
         pkgutil.resolve_name("tilelang.tools.lower_trace:enable")()
+
+
+def nvcc_flags() -> list[list[str]]:
+    """The words that go before and after nvcc's own. It keeps double quotes, and spaces inside them."""
+    texts = (os.environ.get(f"NVCC_{end}_FLAGS", "") for end in ("PREPEND", "APPEND"))
+    return [re.findall(r'(?:"[^"]*"|\S)+', text) for text in texts]
 
 
 def compile_timeout(settings: Mapping[str, str]) -> float | None:

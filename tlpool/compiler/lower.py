@@ -20,7 +20,7 @@ from tvm.contrib import cc
 
 from tlpool import differences
 from tlpool.cache import entries
-from tlpool.compiler import backends, cutedsl, keys, versions
+from tlpool.compiler import backends, cutedsl, environment, keys, versions
 from tlpool.compiler.capture import Captured
 from tlpool.nvcc import host
 from tlpool.nvcc.command import DeviceBuild
@@ -83,8 +83,8 @@ class _Commands:
         *flags, dash_o, output, source = command
         if dash_o != "-o" or self.device is not None:
             raise RuntimeError(f"TileLang runs nvcc in a way that tlpool does not know: {command}")
-        extra = [os.environ.get(f"NVCC_{end}_FLAGS", "").split() for end in ("PREPEND", "APPEND")]
-        self.device = DeviceBuild((flags[0], *extra[0], *flags[1:], *extra[1]), Path(source).read_text())
+        before, after = environment.nvcc_flags()
+        self.device = DeviceBuild((flags[0], *before, *flags[1:], *after), Path(source).read_text())
         return _succeed(output)
 
     def _gxx(self, command: list[str], **_: Any) -> Any:
