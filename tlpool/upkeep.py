@@ -5,11 +5,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tlpool import gpus
+from tlpool import gpus, recording
 from tlpool.cache.bundle import Needs
 from tlpool.cache.inventory import Item, Kind
 from tlpool.cache.store import Cache
 from tlpool.compiler.toolchain import Toolchain
+from tlpool.compiler.versions import SUPPORTED
 from tlpool.errors import SetupError
 from tlpool.recording import Recorded
 
@@ -48,12 +49,38 @@ def wanted(
         if held.isdisjoint(keys) and each.finding.status != "unbuildable":
             found.missing.append(f"{label} is not in the cache.")
     if held.isdisjoint(found.keys):
+        named, roots = (", ".join(map(str, each)) for each in (paths, cache.roots))
         message = (
-            f"No kernel of these sources is in {', '.join(map(str, cache.roots))}, so nothing was done. "
+            f"No kernel of {named} is in {roots}, so nothing was done. "
             "`tlpool check` says why, and `tlpool warm` builds them."
         )
         raise SetupError("\n".join([message, *found.failed[:5]]))
     return found
+
+
+def to_keep(
+    cache: Cache,
+    items: Sequence[Item],
+    paths: Sequence[Path],
+    gpu: Sequence[str],
+    address: str | None,
+    workers: int | None,
+    timeout: float | None,
+) -> Wanted:
+    """As `wanted`, for deleting the rest: a source that matches must not hide one that does not."""
+    for path in filter(recording.is_recording, paths):
+        recording.read(path, whole=True)
+    found = Wanted()
+    for path in paths:
+        own = wanted(cache, items, [path], gpu, address, workers, timeout)
+        found.keys |= own.keys
+        found.failed += own.failed
+    return found
+
+
+def has_known_layout(item: Item) -> bool:
+    """Another version's whole entry could pass for a damaged one."""
+    return item.tilelang is None or item.tilelang.partition("_")[0] in SUPPORTED
 
 
 def describe(needs: Needs) -> str:

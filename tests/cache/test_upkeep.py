@@ -3,11 +3,12 @@
 import os
 from pathlib import Path
 
+import msgspec
 import pytest
 
 from tests.support import caches, commands, stock
 from tests.support.caches import binary, fill, kernel, key, note, one_of_each, run, tree, trial, tuned
-from tlpool import SetupError, checking
+from tlpool import SetupError, checking, recording
 from tlpool.cache import patience, pruning
 from tlpool.cache.lookup import Finding
 from tlpool.cache.store import Cache
@@ -95,6 +96,24 @@ def test_verify_finds_harm_to_any_file_and_repair_moves_only_its_entry(tmp_path,
         assert len(tree(cache)) == len(before) and "all whole" in run(cache, "verify")
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_verify_misses_no_lost_file_where_there_is_no_manifest(tmp_path, backend):
+    files = {**BACKENDS[backend][0], "params.pkl": b"p."}
+    for name in files:
+        entry = kernel("a", True, files)
+        (fill(tmp_path / name, [entry]) / entry.path / name).unlink()
+        assert "is missing" in run(tmp_path / name, "verify", status=1)
+
+
+def test_repair_leaves_the_layout_of_another_tilelang_alone(cache):
+    for version in ("0.2.0", "0.1.16_cu130"):
+        (folder := cache / version / "linux-x86_64" / "autotuner" / key("a")).mkdir(parents=True)
+        (folder / "result.bin").write_text("x")
+    printed = run(cache, "verify", "--repair")
+    assert "1 moved aside" in printed and "Not checked: 1 of TileLang 0.2.0" in printed
+    assert [len(tree(cache / version)) for version in ("0.2.0", "0.1.16_cu130")] == [1, 0]
+
+
 def test_verify_finds_a_flipped_bit_wherever_there_is_a_hash(cache):
     fill(cache, [kernel("a"), binary("a")])
     for name, (data, _) in tree(cache).items():
@@ -159,6 +178,16 @@ def test_a_mistyped_cache_is_no_healthy_one(cache, command):
             run(fill(cache, [kernel("a")]) / inner, command)
 
 
+def test_unpack_refuses_a_folder_inside_a_cache_and_not_one_that_is_only_named_so(tmp_path, cache):
+    before = tree(fill(cache, [kernel("a")]))
+    for inner in list(Path(kernel("a").path).parents)[:-1]:
+        with pytest.raises(SetupError, match="inside a cache"):
+            run(cache / inner, "unpack", caches.SAMPLES / "v1.tlpack")
+    assert tree(cache) == before
+    assert "empty" in run(fill(tmp_path / "kernels", []), "ls")
+    assert "Added" in run(tmp_path / "kernels", "unpack", caches.SAMPLES / "v1.tlpack")
+
+
 def test_prune_by_age_takes_a_kernel_with_its_note_and_aliases(cache):
     old = [*one_of_each(), kernel("alias", old=True), note("b", True, ["alias"])]
     young = [kernel("c"), note("c"), binary("c")]
@@ -201,7 +230,7 @@ def test_prune_keeps_all_that_the_sources_use(cache):
 @pytest.mark.parametrize(
     ("words", "complaint"),
     [
-        (["--not-in", caches.RECORDING], "No kernel of these sources"),
+        (["--not-in", caches.RECORDING], "No kernel of .*v1.tlrec"),
         (["--not-in", "absent.toml"], "absent.toml"),
         (["--not-in"], "Name the sources"),
         ([caches.RECORDING], "Name the sources"),
@@ -214,6 +243,24 @@ def test_prune_refuses_what_is_in_doubt(cache, words, complaint):
     before = tree(fill(cache, [kernel("a")], days=99))
     with pytest.raises(SetupError, match=complaint):
         run(cache, "prune", *words)
+    assert tree(cache) == before
+
+
+def test_prune_refuses_a_source_with_no_kernel_in_the_cache_though_another_has(tmp_path, cache):
+    first = recording.read(caches.RECORDING)[0]
+    request = msgspec.structs.replace(first.request, key=key("x"), entry=kernel("x").path, name="other")
+    recording.Writer(tmp_path / "other.tlrec").add(msgspec.structs.replace(first, request=request))
+    before = tree(fill(cache, [kernel(first.request.key), kernel("x, for the GPU that was meant")]))
+    with pytest.raises(SetupError, match=r"No kernel of \S*other.tlrec is"):
+        run(cache, "prune", "--not-in", caches.RECORDING, tmp_path / "other.tlrec")
+    assert tree(cache) == before
+
+
+def test_prune_refuses_a_recording_that_has_lost_records(tmp_path, cache):
+    (tmp_path / "cut.tlrec").write_bytes(caches.RECORDING.read_bytes()[:-1])
+    before = tree(fill(cache, [kernel(request.key) for request in caches.RECORDED]))
+    with pytest.raises(SetupError, match="not all of its kernels are known"):
+        run(cache, "prune", "--not-in", tmp_path / "cut.tlrec")
     assert tree(cache) == before
 
 

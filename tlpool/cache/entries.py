@@ -116,6 +116,8 @@ def _unindexed_damage(entry: Entry) -> str | None:
                 return f"{stem} is missing"
         if not stems - {*_STEMS, *_EXTRA_STEMS}:
             return "the kernel's library is missing"
+        if lost := _lost_half(entry):
+            return f"{lost} is missing"
     for name, data in entry.files.items():
         if name.endswith((".so", ".cubin")):
             whole = _is_whole_elf(data)
@@ -126,6 +128,16 @@ def _unindexed_damage(entry: Entry) -> str | None:
         if not whole:
             return f"{name} is cut short"
     return None
+
+
+def _lost_half(entry: Entry) -> str | None:
+    """NVRTC's library is two files, `kernel.py` and the cubin. CuTeDSL's is `kernel.py` and a launcher."""
+    names = entry.files.keys()
+    has_shared_object = any(name.endswith(".so") for name in names)
+    if any(name.startswith("device_kernel.") and b"@cute.kernel" in entry.files[name] for name in names):
+        return "kernel.py" if "kernel.py" not in names else None if has_shared_object else "the launcher"
+    lacking = {"kernel.py", "kernel.cubin"} - names
+    return lacking.pop() if len(lacking) == 1 and not has_shared_object else None
 
 
 def _folder_name(entry_path: str) -> str:

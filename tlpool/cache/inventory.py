@@ -1,5 +1,6 @@
 """What a cache holds. Only paths of a known shape count, so nothing else in a root is ever touched."""
 
+import contextlib
 import enum
 import fnmatch
 import os
@@ -58,6 +59,7 @@ _PLACES = [
         (Kind.UNFINISHED, "[0-9]*/.staging/*-binaries", rf"[^/]+/\.staging/[^/]+/{_KEY}\.[\w.]+"),
     )
 ]
+_KERNELS_FOLDER = re.compile(r"/\d+\.\d[\w.-]*/linux-\w+/kernels$")
 _BEING_DELETED = re.compile(rf"{re.escape(PRUNED)}[0-9a-f]{{32}}")
 
 _T = TypeVar("_T")
@@ -74,6 +76,11 @@ class Item(NamedTuple):
     @property
     def key(self) -> str:
         return self.path.rpartition("/")[2]
+
+    @property
+    def tilelang(self) -> str | None:
+        """The version that wrote it, as its folder spells it. None for tlpool's own files."""
+        return None if (top := self.path.partition("/")[0]) == OWN_FOLDER else top
 
     @property
     def location(self) -> Path:
@@ -106,11 +113,17 @@ def scan(cache: Cache) -> Contents:
     walk = _Walk()
     items = [item for root in roots for item in walk.items(root)]
     for root in () if items else roots:
-        if root.name == "kernels" or any(map(os.path.isdir, (root / "kernels", *root.glob("*-*/kernels")))):
-            raise SetupError(
-                f"{root} is a folder inside a cache. Name the one above TileLang's version number."
-            )
+        refuse_inner_folder(root)
     return Contents(items, list(walk.unreadable.values()))
+
+
+def refuse_inner_folder(root: Path) -> None:
+    with contextlib.suppress(OSError):
+        for folder in (root, root / "kernels", *root.glob("*-*/kernels")):
+            if _KERNELS_FOLDER.search(str(folder)) and folder.is_dir():
+                raise SetupError(
+                    f"{root} is a folder inside a cache. Name the one above TileLang's version number."
+                )
 
 
 def read(cache: Cache, item: Item) -> Entry | None:

@@ -75,6 +75,7 @@ def pack(cache: Cache, items: Sequence[Item], path: Path) -> Moved:
 
 def unpack(cache: Cache, path: Path, dry_run: bool = False) -> Moved:
     """Nothing is written until the last member has been checked. What the cache has stays."""
+    inventory.refuse_inner_folder(cache.root)
     with bundle.reading(path) as reader:
         moved, size = Moved(needs=reader.summary.needs), 0
         try:

@@ -50,10 +50,13 @@ def verify(
     cache_dir: options.CacheDir = None,
 ) -> None:
     """Check every entry. Exits with 1 if damage remains."""
+    from tlpool import upkeep
     from tlpool.cache import inventory, mending
 
     cache, items, complete = _scan(cache_dir)
     items = [item for item in items if item.kind not in inventory.LEFTOVERS]
+    unknown = Counter(item.tilelang for item in items if not upkeep.has_known_layout(item))
+    items = [item for item in items if item.tilelang not in unknown]
     mended = remaining = 0
     for flaw in mending.verify(cache, items, repair):
         _say(flaw.message)
@@ -61,6 +64,8 @@ def verify(
     outcome = [f"{mended:,} moved aside"] * bool(mended) + [f"{remaining:,} not usable"] * bool(remaining)
     verdict = ", ".join(outcome) or ("all whole" if items else "no entry was found")
     _say(f"Checked {_tally(Counter(item.kind for item in items))}: {verdict}.")
+    for version, count in unknown.items():
+        _say(f"Not checked: {count:,} of TileLang {version}, which tlpool does not support.")
     if remaining and not repair:
         _say("`tlpool cache verify --repair` moves damaged entries aside, so that they are built again.")
     raise typer.Exit(int(remaining > 0 or not complete))
@@ -107,7 +112,7 @@ def prune(
     cache, items, complete = _scan(cache_dir)
     keep = None
     if sources:
-        wanted = upkeep.wanted(cache, items, sources, gpu or (), address, workers, timeout)
+        wanted = upkeep.to_keep(cache, items, sources, gpu or (), address, workers, timeout)
         if wanted.failed:
             _say(*_first(wanted.failed), "Nothing was removed, since it is not known what these jobs use.")
             raise typer.Exit(1)
@@ -229,7 +234,7 @@ def _table(cache: "Cache", items: Sequence["Item"]) -> None:
         (
             kernel,
             gpu,
-            item.path.partition("/")[0],
+            item.tilelang,
             units.size(item.size),
             units.age(now - item.written),
             item.key[:12],
