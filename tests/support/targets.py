@@ -27,7 +27,7 @@ def job(name, *args, **options):
 def toolkit():
     """NVRTC finds no headers if the nvcc on PATH is a wrapper script."""
     home = "/usr/local/cuda"
-    return {"CUDA_HOME": home} if "CUDA_HOME" not in os.environ and os.path.isdir(home) else {}
+    return {"CUDA_HOME": home} if "CUDA_HOME" not in os.environ and os.path.exists(f"{home}/bin/nvcc") else {}
 
 
 @contextlib.contextmanager
