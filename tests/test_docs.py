@@ -40,6 +40,7 @@ ON_REQUEST = (
     "pool.submit(",
     "model.warm_up()",
     "# warmup.py",
+    "# my.toml",
 )
 FIRST = ["README.md", "sweeps.md", "recordings.md"]  # the other pages use what these make
 

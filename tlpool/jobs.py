@@ -7,7 +7,7 @@ import os
 import reprlib
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, fields
 from typing import Any
 
 from tlpool.errors import SetupError
@@ -83,6 +83,13 @@ class Job:
     def __hash__(self) -> int:
         return hash((self._name(), len(self.args), frozenset(self.kwargs)))
 
+    def __repr__(self) -> str:
+        # A jit function's own repr holds pages of generated code.
+        kernel = repr(self.kernel) if isinstance(self.kernel, str | Job) else f"<{self._name()}>"
+        given = ((each.name, getattr(self, each.name)) for each in fields(self)[1:] if each.repr)
+        rest = (f"{name}={value!r}" for name, value in given if value is not None)
+        return f"{type(self).__name__}({', '.join([kernel, *rest])})"
+
     def __str__(self) -> str:
         if isinstance(self.kernel, Recorded):
             return str(self.kernel)
@@ -130,6 +137,13 @@ def combinations(axes: Mapping[str, Iterable[Any]]) -> list[dict[str, Any]]:
             raise SetupError(f"The grid's {name!r} has no values, so there are no jobs.")
     check_count(math.prod(map(len, values)))
     return [dict(zip(axes, point, strict=True)) for point in itertools.product(*values)]
+
+
+def not_a_job(thing: object) -> SetupError:
+    advice = "Write tlpool.Job(kernel, args), or tlpool.grid for many."
+    if isinstance(thing, str | os.PathLike) and ":" not in str(thing):
+        advice = "Sweep files and recordings are for the `tlpool` command."
+    return SetupError(f"Expected a tlpool.Job, not a {type(thing).__name__}. {advice}")
 
 
 def check_count(jobs: int) -> None:

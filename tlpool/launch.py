@@ -33,7 +33,8 @@ def run(command: Sequence[str], env: Mapping[str, str], journal: Journal, warn: 
         settings = {**os.environ, **env, **journal.session.environment()}
         program = subprocess.Popen(command, env=settings, close_fds=False, preexec_fn=prepare)
     except OSError as error:
-        raise SetupError(f"The command {command[0]} cannot be run: {error.strerror}.") from None
+        hint = f" Write `-- python {command[0]}`." if command[0].lower().endswith(".py") else ""
+        raise SetupError(f"The command {command[0]} cannot be run: {error.strerror}.{hint}") from None
     with contextlib.closing(_Witness(prepare)) as witness:
         while True:
             status = program.poll()

@@ -14,7 +14,7 @@ from tlpool.results import TrialStatus
 PASS_CONFIGS = "pass_configs"  # as in TileLang, this key of a config is not an argument
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Candidate(Job):
     """A job under one config."""
 

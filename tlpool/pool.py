@@ -20,7 +20,7 @@ from tlpool.compiler import environment
 from tlpool.dispatcher import Dispatcher
 from tlpool.errors import SetupError
 from tlpool.gpus import Profile
-from tlpool.jobs import MAX_JOBS, Job, check_count
+from tlpool.jobs import MAX_JOBS, Job, check_count, not_a_job
 from tlpool.ledger import JobFuture, Ledger
 from tlpool.results import Report, Result, Tuned
 from tlpool.worker import capacity
@@ -104,6 +104,8 @@ class Pool:
     ) -> Report:
         """Build each job for each GPU type, and wait. Results come by GPU type, then in the jobs' order."""
         started = time.monotonic()
+        if isinstance(jobs, str) or not isinstance(jobs, Job | Iterable):
+            raise not_a_job(jobs)
         listed = [jobs] if isinstance(jobs, Job) else list(itertools.islice(jobs, MAX_JOBS + 1))
         types = _resolve_all(gpus) or self._gpus
         check_count(len(listed) * len(types))
@@ -186,7 +188,7 @@ class Pool:
         packer = Packer(profile, self._snapshots if self._dispatcher.fleet.ships_code else None)
         for job in jobs:
             if not isinstance(job, Job):
-                raise SetupError(f"Expected a tlpool.Job, not a {type(job).__name__}.")
+                raise not_a_job(job)
             call, code = packer.pack(job)
             future = JobFuture(job, profile.name)
             with self._lock:

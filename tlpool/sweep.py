@@ -3,6 +3,7 @@
 import itertools
 import math
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -112,6 +113,12 @@ class Sweep:
 
 
 def read(path: Path) -> Sweep:
+    if re.search(r"\.py(:[\w.]+)?$", path.name, re.I):
+        name = str(path) if ":" in path.name else f"{path}:my_kernel"
+        raise SetupError(
+            f"{path} is Python, and not a sweep file. Give a .toml file that names the kernel, such as:\n"
+            f'  [[kernel]]\n  name = "{name}"\n  args = [1024, 1024]'
+        )
     document = read_toml(path)
     where = f"{path}"
     try:
@@ -137,11 +144,13 @@ def _checked(table: Table, shape: type[_Checked]) -> _Checked:
     lowered = {key.lower(): value for key, value in table.items()}
     if len(lowered) < len(table):
         raise SetupError("a key is given twice, in different letter case.")
-    for key in lowered:
-        if key not in shape.__struct_fields__:
-            hint = nearest(key, shape.__struct_fields__)
-            if key in _SweepTable.__struct_fields__:
+    for key in table:
+        if key.lower() not in shape.__struct_fields__:
+            hint = nearest(key.lower(), shape.__struct_fields__)
+            if key.lower() in _SweepTable.__struct_fields__:
                 hint = " It belongs above the first [[kernel]]."
+            elif not hint and issubclass(shape, _Arguments):
+                hint = " An argument of the kernel goes in `kwargs`."
             raise SetupError(f"unknown key {key!r}.{hint} The keys are {', '.join(shape.__struct_fields__)}.")
     try:
         return msgspec.convert(lowered, shape)

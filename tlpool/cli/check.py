@@ -1,5 +1,7 @@
 """`tlpool check`."""
 
+import shlex
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
@@ -49,6 +51,9 @@ def check(
     command = context.meta.get("command")
     if bool(sources) == bool(command):
         raise SetupError("Give either sweep files and recordings, or `--` and a command.")
+    if sources and shutil.which(sources[0]) and not sources[0].exists():
+        words = shlex.join(map(str, sources))
+        raise SetupError(f"{sources[0]} is a command. Put `--` before it: tlpool check -- {words}")
     if command:
         if (address, workers, timeout, report) != (None,) * 4:
             raise SetupError(

@@ -64,6 +64,11 @@ def watch(
         say(f"stopped the program: {miss}")
         return 1, journal
     if fault := journal.fault():
+        if status and not any(journal.heard[kind] for kind in (Kind.ERROR, Kind.FATAL)):
+            done = "recorded" if output else "checked"
+            fault = f"Nothing was {done}: the program failed before it asked TileLang for a kernel."
+            if not profiles and not gpus.local_card():
+                fault += " If it lacks a GPU, name a type, as in `-g H100`, and pass meta tensors."
         say(f"error: {fault}")
         return status if status and not journal.heard[Kind.FATAL] else 2, journal
     return status, journal
