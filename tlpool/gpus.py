@@ -75,7 +75,10 @@ def resolve(name: str | os.PathLike[str], base: Path = Path()) -> Profile:
         return profile
     if _ARCH.fullmatch(text.lower()):
         return _bare(text.lower())
-    raise SetupError(f"Unknown GPU {text!r}.{nearest(text, (p.name for p in shipped()))} {_choices()}")
+    hint = nearest(text, (p.name for p in shipped()))
+    if "," in text:
+        hint = ' Give each type by itself: -g H100 -g A100, or ["H100", "A100"].'
+    raise SetupError(f"Unknown GPU {text!r}.{hint} {_choices()}")
 
 
 def distinct(profiles: Sequence[Profile]) -> list[Profile]:
@@ -96,7 +99,10 @@ def default(target: str | None = None) -> Profile:
         return resolve("cpu")
     if arch := re.search(r"sm_\d+[af]?|gfx[0-9a-f]+", target):
         return resolve(arch[0])
-    raise SetupError(f"No GPU type was given, and this machine has no GPU. {_choices()}")
+    raise SetupError(
+        "No GPU type was given, and this machine has no GPU. "
+        f"Name one with -g, or as `gpus` in the sweep file or the Pool. {_choices()}"
+    )
 
 
 def local_card() -> str | None:

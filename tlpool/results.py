@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from tlpool.errors import JobsFailed
 from tlpool.jobs import Job
 from tlpool.request import CUTEDSL_CUBIN, Param
+from tlpool.wording import counted, tally
 
 
 class Status(enum.StrEnum):
@@ -166,6 +167,10 @@ class Report:
     @property
     def ok(self) -> bool:
         return all(result.ok for result in self.results)
+
+    def __str__(self) -> str:
+        outcome = tally(self.counts) or "none started"
+        return f"{counted(len(self.results), 'job')} in {self.seconds:.1f} s: {outcome}"
 
     def raise_for_failures(self) -> None:
         if bad := [result for result in self.results if not result.ok]:

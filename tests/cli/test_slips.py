@@ -56,3 +56,15 @@ def test_what_is_not_a_job_is_told_how_to_become_one(tmp_path):
         for file in ("s.toml", Path("a.tlrec")):
             with pytest.raises(tlpool.SetupError, match="for the `tlpool` command"):
                 pool.warm(file)
+
+
+def test_a_missing_or_run_together_gpu_type_is_shown_the_flag(tmp_path):
+    (tmp_path / "s.toml").write_text('[[kernel]]\nname = "k.py:f"')
+    bare = {"cwd": tmp_path, "PATH": tmp_path, "TILELANG_DEFAULT_TARGET": ""}
+    assert "Name one with -g" in commands.tlpool("warm", "s.toml", status=2, **bare).stderr
+    assert "-g H100 -g A100" in commands.tlpool("warm", "s.toml", "-g", "L4,B200", status=2, **bare).stderr
+
+
+def test_a_report_prints_as_one_line():
+    result = tlpool.Result(job=tlpool.Job("k.py:f"), gpu="cpu", status=tlpool.Status.BUILT)
+    assert str(tlpool.Report([result], 2)) == "1 job in 2.0 s: 1 built"

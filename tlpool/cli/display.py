@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
 from tlpool.results import Report, Result, failures_by_cause
-from tlpool.wording import counted, tally
+from tlpool.wording import tally
 
 _MAX_JOBS_SHOWN = 5
 _MAX_CAUSES_SHOWN = 20
@@ -63,5 +63,4 @@ def summary(report: Report) -> None:
         print(printable("\n".join(lines)), end="\n\n")
     if len(groups) > _MAX_CAUSES_SHOWN:
         print(f"And {len(groups) - _MAX_CAUSES_SHOWN:,} more causes. --report lists them all.\n")
-    outcome = tally(report.counts) or "none started"
-    print(f"{counted(len(report.results), 'job')} in {report.seconds:.1f} s: {outcome}")
+    print(report)

@@ -174,9 +174,9 @@ def _figure(profile: Profile, name: str, question: str) -> Any:
     return figure
 
 
-def _needs_a_card(question: str) -> Callable[..., NoReturn]:
+def _needs_a_card(question: str, advice: str = "") -> Callable[..., NoReturn]:
     return lambda *_, **__: _refuse(
-        f"{question} needs a real GPU, and this code runs with only a GPU profile."
+        f"{question} needs a real GPU, and this code runs with only a GPU profile.{advice}"
     )
 
 
@@ -214,7 +214,7 @@ def answer_torch(profile: Profile) -> Callable[[], None]:
         "get_device_capability": lambda device=None: (card.major, card.minor),
         "is_bf16_supported": lambda including_emulation=True: including_emulation or card.major >= 8,
         "is_tf32_supported": lambda: card.major >= 8,
-        "_lazy_init": _needs_a_card("A CUDA allocation or stream"),
+        "_lazy_init": _needs_a_card("A CUDA allocation or stream", ' Make tensors with device="meta".'),
         **{name: _needs_a_card(f"torch.cuda.{name}()") for name in _NEEDS_A_CARD},
     }
     stock = {name: getattr(torch.cuda, name) for name in answers if hasattr(torch.cuda, name)}
