@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from tests.support import processes
-from tlpool.worker import capacity, system, watchdog, wire
+from tlpool.worker import capacity, limits, system, watchdog, wire
 from tlpool.worker.processes import Children, Mishap
 from tlpool.worker.room import Room
 
@@ -83,7 +83,7 @@ def test_an_answer_past_the_limit_is_refused_unread():
 
 
 def test_a_disk_that_was_full_explains_any_error_and_is_waited_for_once(tmp_path, monkeypatch):
-    disk = types.SimpleNamespace(f_blocks=1, f_bavail=1 << 30, f_frsize=1, f_files=0)
+    disk = types.SimpleNamespace(f_blocks=1 << 40, f_bavail=1 << 30, f_frsize=1, f_files=0, f_favail=0)
     monkeypatch.setattr(os, "statvfs", lambda _: disk)
     monkeypatch.setenv("TLPOOL_SILENCE_SECONDS", "0.1")
     room, error = Room(tmp_path), "when writing output: No such file or directory"  # as gcc puts it
@@ -97,8 +97,18 @@ def test_a_disk_that_was_full_explains_any_error_and_is_waited_for_once(tmp_path
     assert asyncio.run(room.wait())
 
 
+def test_a_small_disk_is_not_full_and_a_small_node_gives_a_job_all_its_memory(tmp_path, monkeypatch):
+    disk = types.SimpleNamespace(f_blocks=64, f_bavail=40, f_frsize=MIB, f_files=200, f_favail=100)
+    monkeypatch.setattr(os, "statvfs", lambda _: disk)
+    assert not Room(tmp_path).explains("ValueError: the input was cut short", since=0)
+    assert Room(tmp_path).explains("the output of nvcc was cut short", since=0)
+    for total, limit in ((2000, 2000), (6000, 4096), (20000, 10000)):
+        monkeypatch.setattr(capacity, "memory", lambda total=total: capacity.Memory(total * MIB, 0))
+        assert limits.job_memory() == limit * MIB
+
+
 def test_a_disk_that_fills_again_much_later_is_waited_for_anew(tmp_path, monkeypatch):
-    disk = types.SimpleNamespace(f_blocks=1, f_bavail=0, f_frsize=1, f_files=0)
+    disk = types.SimpleNamespace(f_blocks=1 << 40, f_bavail=0, f_frsize=1, f_files=0, f_favail=0)
     monkeypatch.setattr(os, "statvfs", lambda _: disk)
     monkeypatch.setenv("TLPOOL_SILENCE_SECONDS", "0.1")
     room = Room(tmp_path)
@@ -117,8 +127,9 @@ def test_scratch_that_nobody_holds_is_cleared_even_if_its_worker_never_started(t
     (held, lock), (dropped, dropped_lock), (ours, our_lock) = (system.new_scratch() for _ in range(3))
     dropped_lock.close()
     (tmp_path / f"{dropped.name}-lockless" / "half-removed").mkdir(parents=True)
+    (of_another_machine := tmp_path / "tlpool-worker-0000000g-scratch").mkdir()
     with lock, our_lock, system.owning(ours):
-        assert set(tmp_path.iterdir()) == {held, ours}
+        assert set(tmp_path.iterdir()) == {held, ours, of_another_machine}
 
 
 def test_a_frozen_worker_ends_when_its_owner_is_killed(tmp_path):

@@ -8,12 +8,13 @@ from tlpool.worker import capacity
 
 JOB_MEMORY = "TLPOOL_JOB_MEMORY_GIB"
 SILENCE = "TLPOOL_SILENCE_SECONDS"
+_LEAST_JOB_MEMORY = 4 << 30
 
 
 def job_memory() -> float:
-    """In bytes. By default, half of this node's."""
-    gib = _number(JOB_MEMORY)
-    return gib * (1 << 30) if gib else capacity.memory().total / 2
+    """In bytes. By default, half of this node's, or all of a small one's."""
+    gib, total = _number(JOB_MEMORY), capacity.memory().total
+    return gib * (1 << 30) if gib else max(total / 2, min(total, _LEAST_JOB_MEMORY))
 
 
 def silence_seconds() -> float:

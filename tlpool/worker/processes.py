@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-import psutil
 
 from tlpool.cache import entries
 from tlpool.results import Status
@@ -113,7 +112,7 @@ class Children:
             self._reap()
 
     def _kill_children(self, spare: Collection[int]) -> bool:
-        pids = [child.pid for child in psutil.Process().children() if child.pid not in spare]
+        pids = [pid for pid in self.watchdog.children() if pid not in spare]
         for pid in pids:
             system.kill(-pid)
             system.kill(pid)

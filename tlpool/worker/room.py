@@ -14,7 +14,7 @@ from tlpool.worker import limits
 ENOUGH_BYTES = 64 << 20  # above what a failed compile takes, and has given back by the time that it ends
 ENOUGH_FILES = 256
 _POLL_SECONDS = 0.2
-_FULL = re.compile(r"No space left on device|Disk quota exceeded|was cut short")
+_FULL = re.compile(r"No space left on device|Disk quota exceeded|(output of \S+|\.cubin|\.so) was cut short")
 
 
 class Room:
@@ -30,9 +30,10 @@ class Room:
     def look(self) -> bool:
         with contextlib.suppress(OSError):
             disk = os.statvfs(self._scratch)
-            if (disk.f_blocks and disk.f_bavail * disk.f_frsize < ENOUGH_BYTES) or (
-                disk.f_files and disk.f_favail < ENOUGH_FILES
-            ):
+            blocks = min(
+                ENOUGH_BYTES // max(disk.f_frsize, 1), disk.f_blocks // 4
+            )  # a small disk is not full
+            if disk.f_bavail < blocks or disk.f_favail < min(ENOUGH_FILES, disk.f_files // 4):
                 self._short_at = time.monotonic()
                 return False
         return True

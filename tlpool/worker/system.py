@@ -16,7 +16,8 @@ import psutil
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
-_SCRATCH_PREFIX = "tlpool-worker-"
+# With the kernel's id, since on a shared TMPDIR a lock may be unseen by other machines.
+_SCRATCH_PREFIX = f"tlpool-worker-{Path('/proc/sys/kernel/random/boot_id').read_text()[:8]}-"
 # In a scratch path. TileLang reads a cache's as a list, and nvcc puts its files' names through a shell.
 _UNUSABLE = frozenset(':"$`\\')
 

@@ -16,7 +16,7 @@ import psutil
 from tlpool.worker import capacity, limits, system
 
 _GIB = 1 << 30
-_RESERVE = 0.1  # of a node's memory. Ray starts to kill at 0.05
+_RESERVE = 0.06  # of a node's memory. Ray starts to kill at 0.05
 
 
 class Seen(NamedTuple):
@@ -79,6 +79,10 @@ class Watchdog:
 
     def release(self, pid: int) -> None:
         self._verdicts.pop(pid, None)
+
+    def children(self) -> list[int]:
+        """This process's own. Unlike psutil, it does not read every process of the machine."""
+        return [pid for pid, seen in self._descendants.scan().items() if seen.parent == os.getpid()]
 
     def look(self) -> None:
         seen = self._descendants.scan()
