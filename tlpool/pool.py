@@ -23,7 +23,7 @@ from tlpool.gpus import Profile
 from tlpool.jobs import MAX_JOBS, Job, check_count, not_a_job
 from tlpool.ledger import JobFuture, Ledger
 from tlpool.results import Report, Result, Tuned
-from tlpool.worker import capacity
+from tlpool.worker import capacity, system
 from tlpool.worker.fleet import Event, Fleet, LocalFleet
 
 Gpu = str | os.PathLike[str] | Profile
@@ -217,9 +217,8 @@ class Pool:
 
 
 def scratch_cache() -> tempfile.TemporaryDirectory[str]:
-    """A cache for a pool whose entries nobody wants. A colon in its path would make it a list."""
-    parent = "/tmp" if os.pathsep in tempfile.gettempdir() else None
-    return tempfile.TemporaryDirectory(prefix="tlpool-cache-", dir=parent)
+    """A cache for a pool whose entries nobody wants."""
+    return tempfile.TemporaryDirectory(prefix="tlpool-cache-", dir=system.scratch_parent())
 
 
 def uses_cluster(address: str | None) -> bool:

@@ -215,5 +215,5 @@ def test_one_sweep_at_a_time_reserves_a_card(tmp_path, monkeypatch):
 )
 def test_pool_tune_refuses_what_it_cannot_do(cache, monkeypatch, arguments, words):
     with Pool("cpu", cache) as pool, pytest.raises(SetupError, match=words):
-        monkeypatch.setattr(toolchain, "_version", lambda package: "0.1.12")
+        monkeypatch.setattr(toolchain, "version_of", lambda package: "0.1.12")
         pool.tune(Job("kernels:gemm"), **arguments)

@@ -153,7 +153,7 @@ class Cache:
             return
         folder = self.root / entry.path
         with self.staging() as staged:
-            self._fill(staged, entry)
+            self.fill(staged, entry)
             self.make_folder(folder.parent)
             try:
                 if entries.is_lone_file(entry.path):
@@ -167,7 +167,7 @@ class Cache:
                     raise
             _sync_folder(folder.parent)
 
-    def _fill(self, staged: Path, entry: Entry) -> None:
+    def fill(self, staged: Path, entry: Entry) -> None:
         shared = self.is_shared()
         for name, data in entry.files.items():
             mode = 0o777 if name.endswith(".so") else 0o666

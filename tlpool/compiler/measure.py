@@ -65,7 +65,7 @@ class Bench:
         environment.adopt(context.env)
         # The target is part of the tuner's key, so it must be what the user's own call will see.
         default = tilelang.env.get_default_target()
-        if default == "auto" or not profile._suits(default, context.profile):
+        if default == "auto" or not profile.suits(default, context.profile):
             os.environ["TILELANG_DEFAULT_TARGET"] = "c" if self._device == "cpu" else "auto"
 
     def card(self) -> Card:

@@ -102,7 +102,7 @@ def install(profile: Profile) -> None:
     target = target_of(profile)
     targets.auto_detect_target = lambda: target
     default = env.get_default_target()
-    if default != "auto" and not _suits(default, profile):
+    if default != "auto" and not suits(default, profile):
         print(
             f"{WARNING_MARK}{profile.name} cannot run TILELANG_DEFAULT_TARGET, "
             f"{os.environ.pop('TILELANG_DEFAULT_TARGET')}, so its kernels are built for {profile.arch}.",
@@ -134,7 +134,7 @@ def misfit(target: Any) -> str | None:
     )
 
 
-def _suits(default: Any, profile: Profile) -> bool:
+def suits(default: Any, profile: Profile) -> bool:
     from tilelang.backend import target as targets
 
     if default in ("cuda", "cutedsl", "hip"):  # these ask the device for the architecture

@@ -51,14 +51,14 @@ class Toolchain(msgspec.Struct, frozen=True):
 
 
 def describe() -> Toolchain:
-    return Toolchain(_version("tilelang"), _nvcc_version(), platform.machine(), platform.libc_ver()[1])
+    return Toolchain(version_of("tilelang"), _nvcc_version(), platform.machine(), platform.libc_ver()[1])
 
 
 def require(profile: Profile) -> None:
     """Refuse at once a GPU type that this machine has no compiler for."""
-    if _version("tilelang") is None:
+    if version_of("tilelang") is None:
         raise SetupError("TileLang is not installed. Run `pip install tilelang`.")
-    if _version("tilelang") == "0.1.12" and os.pathsep in (environment.setting("TILELANG_CACHE_DIR") or ""):
+    if version_of("tilelang") == "0.1.12" and os.pathsep in (environment.setting("TILELANG_CACHE_DIR") or ""):
         raise SetupError(
             "TILELANG_CACHE_DIR is a list of folders, which TileLang 0.1.12 cannot read. Name one."
         )
@@ -82,7 +82,7 @@ def find_nvcc() -> Path | None:
         nvcc = Path(home, "bin", "nvcc")
     elif found := shutil.which("nvcc"):
         nvcc = Path(found)
-    elif _version("nvidia-cuda-nvcc"):
+    elif version_of("nvidia-cuda-nvcc"):
         files = importlib.metadata.files("nvidia-cuda-nvcc") or []
         nvcc = next((Path(file.locate()) for file in files if file.name == "nvcc"), nvcc)
     return nvcc if nvcc.is_file() else None
@@ -96,7 +96,7 @@ def has_hipcc() -> bool:
 
 def optional_compilers() -> dict[str, str]:
     """The packages whose version is in the keys of one backend only."""
-    found = {name: _version(name) for name in ("nvidia-cuda-nvrtc", "nvidia-cutlass-dsl")}
+    found = {name: version_of(name) for name in ("nvidia-cuda-nvrtc", "nvidia-cutlass-dsl")}
     if nvrtc := found["nvidia-cuda-nvrtc"]:  # keyed without its patch number
         found["nvidia-cuda-nvrtc"] = ".".join(nvrtc.split(".")[:2])
     return {name: version for name, version in found.items() if version}
@@ -112,7 +112,7 @@ def _nvcc_version() -> str | None:
     return found[1] if (found := re.search(r"\bV(\d+\.\d+\.\d+)", banner)) else None
 
 
-def _version(package: str) -> str | None:
+def version_of(package: str) -> str | None:
     try:
         return importlib.metadata.version(package)
     except importlib.metadata.PackageNotFoundError:

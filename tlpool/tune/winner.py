@@ -40,7 +40,7 @@ def publish(cache: Cache, entry: Entry, model: str, key: str) -> str:
     mark = msgspec.json.encode(Mark(FORMAT_VERSION, model, key))
     try:
         with cache.staging() as staged, cache.staging() as aside:
-            cache._fill(staged, Entry(entry.path, {**entry.files, MARK_FILE: mark}))
+            cache.fill(staged, Entry(entry.path, {**entry.files, MARK_FILE: mark}))
             cache.make_folder(folder.parent)
             if not _same(folder, staged):
                 with contextlib.suppress(FileNotFoundError):

@@ -59,7 +59,7 @@ class Finisher:
         if plan.device is None or plan.host is None:
             return plan.entries, plan.usage
         (path,) = [entry.path for entry in plan.entries if entries.is_binary(entry.path)]
-        device = self._with_shipped_headers(plan.device, code) if code else plan.device
+        device = self.with_shipped_headers(plan.device, code) if code else plan.device
         binary = await (self._binary(path, device, meter) if reuse else self._compile(device, meter, None))
         library = await self._link(plan.host, binary.data, meter)
         filled = []
@@ -154,7 +154,7 @@ class Finisher:
             raise _Refused(Status.FAILED, f"{Path(tool[0]).name}: {errors or 'failed with no message'}")
         return printed
 
-    def _with_shipped_headers(self, device: command.DeviceBuild, code: Code) -> command.DeviceBuild:
+    def with_shipped_headers(self, device: command.DeviceBuild, code: Code) -> command.DeviceBuild:
         """Point the include paths that name the caller's files at copies on this node."""
         copies = self._scratch / f"code-{code.digest}"
 

@@ -97,11 +97,14 @@ def naming_killed_tools() -> Iterator[None]:
         subprocess.Popen.wait = stock_wait  # type: ignore[method-assign]
 
 
+def scratch_parent() -> str:
+    return "/tmp" if _UNUSABLE & set(tempfile.gettempdir()) else tempfile.gettempdir()
+
+
 def new_scratch() -> tuple[Path, IO[str]]:
     """A scratch folder, held until the file is closed. Any that nobody holds is cleared by `owning`."""
-    parent = "/tmp" if _UNUSABLE & set(tempfile.gettempdir()) else None
     while True:  # it may be cleared before it is held
-        scratch = Path(tempfile.mkdtemp(prefix=_SCRATCH_PREFIX, dir=parent))
+        scratch = Path(tempfile.mkdtemp(prefix=_SCRATCH_PREFIX, dir=scratch_parent()))
         with contextlib.suppress(FileNotFoundError):
             return scratch, _lock(scratch, fcntl.LOCK_SH)
 

@@ -112,7 +112,7 @@ class Tasks:
         if code is None or order.request.is_pooled:
             return context
         flags = order.request.flags
-        here = self.finisher._with_shipped_headers(DeviceBuild(("", *flags), ""), code).command[1:]
+        here = self.finisher.with_shipped_headers(DeviceBuild(("", *flags), ""), code).command[1:]
         moved = {old: new for old, new in zip(flags, here, strict=False) if old != new}
         if not moved:
             return context
