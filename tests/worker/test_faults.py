@@ -156,10 +156,9 @@ def test_killing_the_caller_leaves_no_process_and_no_scratch(tmp_path, worker_to
     processes.until((tmp_path / "started").exists)
     if worker_too:
         (worker,) = processes.running("main")
-        worker.suspend()
+        caller.send_signal(signal.SIGSTOP)  # so that neither can clean up after the other
+        worker.kill()
     caller.send_signal(signal.SIGKILL)
     caller.wait()
-    if worker_too:
-        worker.kill()
     processes.assert_none_left()
     assert not list(scratch.iterdir())

@@ -106,6 +106,10 @@ class Children:
         self._kill_children(spare=self._exits)
 
     def kill_all(self) -> None:
+        # The warm parent goes last: should this process be killed meanwhile, that one ends the rest.
+        for pid in reversed(self.watchdog.descendants()):
+            if pid not in self._exits:
+                system.kill(pid)
         while self._kill_children(spare=()):  # each round adopts the next generation
             with contextlib.suppress(ChildProcessError):
                 os.wait()

@@ -80,6 +80,10 @@ class Watchdog:
     def release(self, pid: int) -> None:
         self._verdicts.pop(pid, None)
 
+    def descendants(self) -> list[int]:
+        """Parents come before their children."""
+        return list(self._descendants.scan())
+
     def children(self) -> list[int]:
         """This process's own. Unlike psutil, it does not read every process of the machine."""
         return [pid for pid, seen in self._descendants.scan().items() if seen.parent == os.getpid()]
