@@ -119,7 +119,7 @@ def test_a_caller_with_cuda_live_builds_and_then_runs_what_it_built(cache):
         assert report.counts["built"] == 2, report
         tilelang.JITKernel._compile_and_create_adapter = None
         assert report.results[0].load()(x)[0] == forms.lazy(64, step=2.0)(x)[0] == 3
-        assert forms.eager(x)[0] == 2
+        assert torch.equal(forms.eager(x), x)
         """,
         {"TILELANG_CACHE_DIR": str(cache)},
     )
