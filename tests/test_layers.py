@@ -14,6 +14,7 @@ LAYERS = [
     {"tune", "checkup", "upkeep"},
     {"checking", "sources", "launch", "recorder"},
     {"pool"},
+    {"intake"},
     {"dispatcher", "ledger"},
     {"cluster"},
     {"worker", "calls", "placement", "vetting"},

@@ -9,7 +9,7 @@ from tlpool.cache import notes
 from tlpool.cache.lookup import Finding, Lookup
 from tlpool.cache.store import Cache
 from tlpool.compiler import toolchain
-from tlpool.pool import Pool, scratch_cache
+from tlpool.pool import Pool, intake_of, scratch_cache
 from tlpool.recording import Recorded
 from tlpool.results import headline
 from tlpool.sources import Batch
@@ -78,13 +78,14 @@ def _elaborated(
         scratch_cache() as scratch,
         Pool([batch.gpu for batch in batches], scratch, address, workers) as pool,
     ):
-        pool._dispatcher.skip_builds()
+        intake = intake_of(pool)
+        intake.dispatcher.skip_builds()
         asked, seen = Cache([Path(scratch)]), set()
         futures = [
             future
             for batch in batches
-            for future in pool._submit_each(
-                batch.jobs, batch.gpu, batch.timeout if timeout is None else timeout, 0
+            for future in intake.submit_each(
+                batch.jobs, batch.gpu, batch.timeout if timeout is None else timeout
             )
         ]
         for future in futures:

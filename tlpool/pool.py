@@ -1,4 +1,4 @@
-"""The pool: futures in front of the scheduler."""
+"""The pool, as callers see it."""
 
 import atexit
 import concurrent.futures
@@ -6,29 +6,27 @@ import itertools
 import os
 import sys
 import tempfile
-import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from typing import Any, Literal, Self
 
 from tlpool import gpus as profiles
 from tlpool import unbuildable
 from tlpool.cache.store import Cache, roots_from
-from tlpool.calls import Packer, Snapshots
 from tlpool.compiler import environment
 from tlpool.dispatcher import Dispatcher
 from tlpool.errors import SetupError
 from tlpool.gpus import Profile
+from tlpool.intake import Intake, cancel_all, checked_timeout
 from tlpool.jobs import MAX_JOBS, Job, check_count, not_a_job
-from tlpool.ledger import JobFuture, Ledger
+from tlpool.ledger import JobFuture
 from tlpool.results import Report, Result, Tuned
 from tlpool.worker import capacity, system
 from tlpool.worker.fleet import Event, Fleet, LocalFleet
 
 Gpu = str | os.PathLike[str] | Profile
 DEFAULT_TIMEOUT = 300.0
-_MAX_PRIORITY = 1 << 60
 
 
 class Pool:
@@ -55,35 +53,29 @@ class Pool:
         if workers is not None and (not isinstance(workers, int) or workers < 1):
             raise SetupError(f"The number of workers must be a whole number of at least 1, not {workers!r}.")
         environment.forwarded()
-        self._timeout = _checked_timeout(timeout)
+        timeout = checked_timeout(timeout)
         self._gpus = _resolve_all(gpus) or [profiles.default(environment.setting("TILELANG_DEFAULT_TARGET"))]
-        self._cache = Cache(roots_from(cache_dir or environment.setting("TILELANG_CACHE_DIR")))
-        self._cache.open_for_writing()
-        self._admitted: dict[str, Profile] = {}
-        self._snapshots: Snapshots = {}
-        self._pending: set[Future[Result]] = set()
-        self._lock = threading.RLock()
-        self._closed = False
-        self._pid = os.getpid()
+        cache = Cache(roots_from(cache_dir or environment.setting("TILELANG_CACHE_DIR")))
+        cache.open_for_writing()
 
         def make_fleet(emit: Callable[[Event], None]) -> Fleet:
             if not uses_cluster(address):
                 if replicate or wait or placement != "default":
                     raise SetupError("placement, wait and replicate need a cluster. Give its address.")
                 cores = workers or environment.cpu_limit(capacity.default_cores())
-                return LocalFleet(emit, self._cache, cores, batch)
+                return LocalFleet(emit, cache, cores, batch)
             from tlpool.cluster.fleet import ClusterFleet
 
             cores = workers or environment.cpu_limit(None)
-            return ClusterFleet(emit, self._cache, address, cores, batch, placement, wait)
+            return ClusterFleet(emit, cache, address, cores, batch, placement, wait)
 
-        self._dispatcher = Dispatcher(self._cache, make_fleet)
+        self._intake = Intake(cache, Dispatcher(cache, make_fleet), timeout)
         atexit.register(self._abort)
         try:
             if replicate:
-                self._dispatcher.replicate_results()
+                self._intake.dispatcher.replicate_results()
             for profile in self._gpus:
-                self._admit(profile)
+                self._intake.admit(profile)
         except BaseException:
             self._abort()
             raise
@@ -92,7 +84,7 @@ class Pool:
         self, job: Job, gpu: Gpu | None = None, timeout: float | None = None, priority: int = 0
     ) -> Future[Result]:
         """Start one job. A higher priority goes first. `cancel()` also stops a running job."""
-        (future,) = self._submit_each([job], self._one_type(gpu), timeout, priority)
+        (future,) = self._intake.submit_each([job], self._one_type(gpu), timeout, priority)
         return future
 
     def warm(
@@ -112,17 +104,17 @@ class Pool:
         futures: list[JobFuture] = []
         try:
             for profile in types:
-                for future in self._submit_each(listed, profile, timeout, priority):
+                for future in self._intake.submit_each(listed, profile, timeout, priority):
                     futures.append(future)
             concurrent.futures.wait(futures, return_when=concurrent.futures.FIRST_EXCEPTION)
             for future in futures:
                 if future.done():
                     future.outcome()  # raises a set-up error now, and not after the rest
             results = [future.outcome() for future in futures]
-            unbuildable.note(self._cache, results)
+            unbuildable.note(self._intake.cache, results)
             return Report(results, time.monotonic() - started)
         except BaseException:
-            _cancel(futures)
+            cancel_all(futures)
             raise
 
     def tune(
@@ -149,21 +141,14 @@ class Pool:
 
         wanted = search.Search.checked(job, configs, reference, inputs, rtol, atol)
         limits = search.Limits(budget, fresh, timeout, trial_timeout)
-        (tuned,) = tuning.Tuning(self, self._one_type(gpu), [wanted], limits).run()
+        (tuned,) = tuning.Tuning(self._intake, self._one_type(gpu), [wanted], limits).run()
         return tuned
 
     def close(self, cancel: bool = False) -> None:
         """Wait for the jobs, or cancel them, and stop the workers."""
-        with self._lock:
-            if self._closed:
-                return
-            self._closed = True
         try:
-            if not cancel:
-                concurrent.futures.wait(self._pending.copy())
+            self._intake.close(cancel)
         finally:
-            _cancel(list(self._pending.copy()))
-            self._dispatcher.close()
             atexit.unregister(self._abort)
 
     def __enter__(self) -> Self:
@@ -177,43 +162,14 @@ class Pool:
             raise SetupError(f"Say which GPU type: this pool has {', '.join(p.name for p in self._gpus)}.")
         return self._gpus[0] if gpu is None else _resolve_all([gpu])[0]
 
-    def _submit_each(
-        self, jobs: Iterable[Job], gpu: Gpu, timeout: float | None, priority: int
-    ) -> Iterator[JobFuture]:
-        (profile,) = _resolve_all([gpu])
-        timeout = self._timeout if timeout is None else _checked_timeout(timeout)
-        if not isinstance(priority, int) or abs(priority) > _MAX_PRIORITY:
-            raise SetupError(f"priority must be a whole number, not {priority!r}.")
-        self._admit(profile)
-        packer = Packer(profile, self._snapshots if self._dispatcher.fleet.ships_code else None)
-        for job in jobs:
-            if not isinstance(job, Job):
-                raise not_a_job(job)
-            call, code = packer.pack(job)
-            future = JobFuture(job, profile.name)
-            with self._lock:
-                self._check_open()
-                self._pending.add(future)
-                future.add_done_callback(self._pending.discard)
-                self._dispatcher.submit(Ledger(future, call, code, timeout, priority))
-            yield future
-
-    def _admit(self, profile: Profile) -> None:
-        with self._lock:
-            self._check_open()
-            if profile.name not in self._admitted:
-                self._dispatcher.fleet.admit(profile)
-                self._admitted[profile.name] = profile
-            elif self._admitted[profile.name] != profile:
-                raise SetupError(f"Two different GPU profiles are named {profile.name}. Rename one.")
-
-    def _check_open(self) -> None:
-        if self._closed or os.getpid() != self._pid:
-            raise RuntimeError("The pool is closed, or belongs to the process that this one was forked from.")
-
     def _abort(self) -> None:
-        if os.getpid() == self._pid:
+        if os.getpid() == self._intake.pid:
             self.close(cancel=True)
+
+
+def intake_of(pool: Pool) -> Intake:
+    """For the rest of the package. A member of `Pool` would be public."""
+    return pool._intake
 
 
 def scratch_cache() -> tempfile.TemporaryDirectory[str]:
@@ -230,14 +186,3 @@ def uses_cluster(address: str | None) -> bool:
 def _resolve_all(gpus: Gpu | Iterable[Gpu] | None) -> list[Profile]:
     named = [gpus] if isinstance(gpus, str | os.PathLike | Profile) else gpus or []
     return profiles.distinct([gpu if isinstance(gpu, Profile) else profiles.resolve(gpu) for gpu in named])
-
-
-def _checked_timeout(timeout: float) -> float:
-    if not isinstance(timeout, int | float) or not timeout > 0:
-        raise SetupError(f"The timeout must be a positive number of seconds, not {timeout!r}.")
-    return float(timeout)
-
-
-def _cancel(futures: Sequence[Future[Result]]) -> None:
-    for future in reversed(futures):  # last first, or each cancellation would start the next job
-        future.cancel()

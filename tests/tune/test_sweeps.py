@@ -11,6 +11,7 @@ import pytest
 import tlpool
 from tests.support import caches, loopback, stock
 from tlpool import Job, Tensor, gpus
+from tlpool.pool import intake_of
 from tlpool.tune.search import Limits, Search
 from tlpool.tune.tuning import Tuning
 
@@ -77,7 +78,9 @@ def ran(tmp_path_factory):
 
     def sweep(name, cases, **limits):
         log.write_text("")
-        tuning = Tuning(pool, gpus.resolve("cpu"), list(cases.values()), Limits(trial_timeout=4, **limits))
+        tuning = Tuning(
+            intake_of(pool), gpus.resolve("cpu"), list(cases.values()), Limits(trial_timeout=4, **limits)
+        )
         results.update(zip(cases, tuning.run(), strict=True))
         launches[name] = Counter(map(int, log.read_text().split()))
 
@@ -106,7 +109,7 @@ def ran(tmp_path_factory):
 
         pool.warm([job("tuned_slowly", 64)])
         slow = [search(job("tuned_slowly", 64))]
-        tuning = Tuning(pool, gpus.resolve("cpu"), slow, Limits(budget=900), spend_the_budget)
+        tuning = Tuning(intake_of(pool), gpus.resolve("cpu"), slow, Limits(budget=900), spend_the_budget)
         (results["partial"],) = tuning.run()
         results["no time"] = pool.tune(job("double", 256), CONFIGS, budget=0.01)
     return SimpleNamespace(cache=cache, results=results, launches=launches)

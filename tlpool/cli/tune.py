@@ -44,7 +44,7 @@ def tune(
     from tlpool import gpus, reports, sweep
     from tlpool.calls import check_files
     from tlpool.cli import display
-    from tlpool.pool import Pool
+    from tlpool.pool import Pool, intake_of
     from tlpool.results import Report
     from tlpool.tune import search
     from tlpool.tune.tuning import Tuning
@@ -68,7 +68,7 @@ def tune(
             if budget is not None:
                 limits = replace(limits, budget=max(budget - (time.monotonic() - started), 1e-3))
             # All are made first, so that a type with no GPU is refused before any work, and one budget runs.
-            tunings = [Tuning(pool, profile, searches, limits, show) for profile in types]
+            tunings = [Tuning(intake_of(pool), profile, searches, limits, show) for profile in types]
             for tuning in tunings:
                 tuning.run()
     except KeyboardInterrupt:

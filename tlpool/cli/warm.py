@@ -32,7 +32,7 @@ def warm(
     from tlpool.cache.store import Cache, roots_from
     from tlpool.cli import display
     from tlpool.ledger import JobFuture
-    from tlpool.pool import Pool
+    from tlpool.pool import Pool, intake_of
     from tlpool.results import Report
     from tlpool.sources import all_well, read
 
@@ -60,7 +60,7 @@ def warm(
         ):
             for each in work:
                 patience = each.timeout if timeout is None else timeout
-                for future in pool._submit_each(each.jobs, each.gpu, patience, 0):
+                for future in intake_of(pool).submit_each(each.jobs, each.gpu, patience):
                     futures.append(future)
                     future.add_done_callback(done.put)  # type: ignore[arg-type]
             for _ in futures:

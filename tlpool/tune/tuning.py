@@ -10,14 +10,13 @@ from concurrent.futures import Future
 from functools import partial
 
 from tlpool.cache import entries, notes
-from tlpool.calls import Packer
 from tlpool.compiler import environment, toolchain
 from tlpool.errors import SetupError
 from tlpool.gpus import Profile
+from tlpool.intake import Intake, cancel_all
 from tlpool.jobs import Job
 from tlpool.measuring import Load, Open
 from tlpool.messages import Call, Code, Context, Entry
-from tlpool.pool import Pool
 from tlpool.results import Artifact, Result, Status, Trial, Tuned
 from tlpool.tune.case import Case, Shared
 from tlpool.tune.crew import Crew, Event
@@ -34,13 +33,13 @@ log = logging.getLogger("tlpool")
 class Tuning:
     def __init__(
         self,
-        pool: Pool,
+        intake: Intake,
         profile: Profile,
         searches: Sequence[Search],
         limits: Limits,
         on_trial: Callable[[Job, Trial], None] = lambda job, trial: None,
     ) -> None:
-        self._pool, self._profile, self._limits = pool, profile, limits
+        self._intake, self._profile, self._limits = intake, profile, limits
         self._ends = time.monotonic() + (limits.budget or math.inf)
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._futures: list[Future[Result]] = []
@@ -50,18 +49,18 @@ class Tuning:
             raise SetupError(
                 "Tuning needs TileLang 0.1.16. With 0.1.12, `tlpool warm` still builds the configs."
             )
-        pool._admit(profile)
+        intake.admit(profile)
         openings = [self._opening(search) for search in searches]
 
         context = Context(profile, environment.forwarded())
         deadline = limits.trial_timeout or DEFAULT_TRIAL_TIMEOUT
-        timeout = limits.timeout or pool._timeout
+        timeout = limits.timeout or intake.timeout
         stations = [
             Station(line, context, self._load, timeout, deadline) for line in self._lines()[:MAX_GPUS]
         ]
         self._crew = Crew(stations, profile, self._events.put, self._none_left)
         shared = Shared(
-            pool._cache, profile, self._crew, limits.fresh, deadline, self._build, self._artifacts, on_trial
+            intake.cache, profile, self._crew, limits.fresh, deadline, self._build, self._artifacts, on_trial
         )
         self._cases = [
             Case(rank, *pair, shared) for rank, pair in enumerate(zip(searches, openings, strict=True))
@@ -79,8 +78,7 @@ class Tuning:
                 while unfinished and unfinished[-1].done:
                     unfinished.pop()
         finally:
-            for future in reversed(self._futures):  # last first, or each would start the next
-                future.cancel()
+            cancel_all(self._futures)
             self._crew.close()
         return self.results()
 
@@ -101,7 +99,7 @@ class Tuning:
             return
         with contextlib.suppress(queue.Empty):
             self._events.get(timeout=min(left, 1))()
-        if self._pool._closed and not self._stopped:
+        if self._intake.closed and not self._stopped:
             self._stopped = Status.CANCELLED, "The pool was closed."
 
     def _none_left(self, reason: str) -> None:
@@ -114,20 +112,20 @@ class Tuning:
             if not future.cancelled():
                 self._events.put(lambda: then(index, future.result()))
 
-        for index, future in enumerate(self._pool._submit_each(jobs, self._profile, self._limits.timeout, 0)):
+        for index, future in enumerate(self._intake.submit_each(jobs, self._profile, self._limits.timeout)):
             self._futures.append(future)
             future.add_done_callback(partial(deliver, index))
 
     def _load(self, key: str) -> Load:
-        path, note = self._artifacts[key].path, notes.read(self._pool._cache, key)
+        path, note = self._artifacts[key].path, notes.read(self._intake.cache, key)
         if note is None or path is None or not path.is_dir():
             raise SetupError(
-                f"The cache {self._pool._cache.root} was cleared during the sweep. Run it again."
+                f"The cache {self._intake.cache.root} was cleared during the sweep. Run it again."
             )
         return Load(note.request, Entry(note.request.entry, entries.read(path.parent, path.name).files))
 
     def _opening(self, search: Search) -> Open:
-        packer = Packer(self._profile, self._pool._snapshots if self._on_cluster() else None)
+        packer = self._intake.packer(self._profile)
         code: dict[str, Code] = {}
 
         def pack(job: Job) -> Call:
@@ -139,13 +137,10 @@ class Tuning:
         reference, inputs = (pack(each) if each else None for each in (search.reference, search.inputs))
         return Open(job, reference, inputs, tuple(code.values()), search.rtol, search.atol)
 
-    def _on_cluster(self) -> bool:
-        return self._pool._dispatcher.fleet.ships_code
-
     def _lines(self) -> list[Line]:
         if self._profile.kind == "hip":
             raise SetupError(f"tlpool measures on NVIDIA GPUs and on `cpu`, and not on {self._profile.name}.")
-        if not self._on_cluster():
+        if not self._intake.on_cluster:
             return local_lines(self._profile)
         from tlpool.cluster.gpu_lines import cluster_lines
 
