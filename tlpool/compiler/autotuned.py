@@ -1,7 +1,6 @@
 """A job's `@tilelang.autotune` call: finding it, and making the result that it would have saved."""
 
 import contextlib
-import inspect
 import json
 import sys
 from collections.abc import Callable
@@ -15,8 +14,8 @@ from tilelang.autotuner.tuner import AutoTuner
 from tilelang.cache.kernel_cache import KernelCache
 
 from tlpool.cache import entries
-from tlpool.compiler import pickling
-from tlpool.measuring import PASS_CONFIGS, Exported, OwnConfig
+from tlpool.compiler import capture, pickling
+from tlpool.measuring import Exported, OwnConfig
 
 _CALLBACKS = ("ref_prog", "supply_prog", "manual_check_prog")
 
@@ -55,7 +54,7 @@ def find(call: Callable[[], object], on_kernel: Callable[[Any, Any], None]) -> T
     generate_key = AutoTuner.generate_cache_key
 
     def at_key(tuner: Any, *args: Any, **kwargs: Any) -> NoReturn:
-        if _picks_a_config(tuner):
+        if capture.picks_a_config(tuner, list(tuner.configs)):
             raise _Reached(None)
         try:
             key = generate_key(tuner, *args, **kwargs)
@@ -81,10 +80,3 @@ def find(call: Callable[[], object], on_kernel: Callable[[Any, Any], None]) -> T
             found: TunerCall | None = reached.args[0]
             return found
     return None
-
-
-def _picks_a_config(tuner: Any) -> bool:
-    """TileLang does not tune a call that gives a tunable argument itself."""
-    args, keywords = tuner._kernel_parameters or ((), ())
-    given = {*dict(keywords), *list(inspect.signature(tuner.fn).parameters)[: len(args)]}
-    return any(given & config.keys() - {PASS_CONFIGS} for config in list(tuner.configs)[:1])

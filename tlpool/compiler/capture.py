@@ -4,7 +4,7 @@ import functools
 import inspect
 import itertools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -128,6 +128,13 @@ def _check_keywords_early(func: Any, lazy: bool, kwargs: dict[str, Any]) -> None
         _check_keywords(func, None, kwargs)
 
 
+def picks_a_config(tuner: Any, configs: Sequence[Mapping[str, Any]]) -> bool:
+    """TileLang does not tune a call that gives a tunable argument itself."""
+    args, keywords = tuner._kernel_parameters or ((), ())
+    given = {*dict(keywords), *list(inspect.signature(tuner.fn).parameters)[: len(args)]}
+    return any(given & config.keys() - {"pass_configs"} for config in configs[:1])
+
+
 def _tune(tuner: Any, *_: Any, **__: Any) -> Any:
     """Ask for every config and measure none. The first good one stands for the winner."""
     compile_config, _elaborate = tuner._ensure_jit_functions()
@@ -135,8 +142,7 @@ def _tune(tuner: Any, *_: Any, **__: Any) -> Any:
     configs = list(tuner.configs(*args, **dict(keywords)) if callable(tuner.configs) else tuner.configs)
     if not configs:
         raise ValueError("The `@autotune` kernel has no configs.")
-    given = {*dict(keywords), *list(inspect.signature(tuner.fn).parameters)[: len(args)]}
-    if given & configs[0].keys() - {"pass_configs"}:  # TileLang does not tune a call that picks a config
+    if picks_a_config(tuner, configs):
         kernel = compile_config()
         return AutotuneResult(func=kernel.prim_func, kernel=kernel)
 
