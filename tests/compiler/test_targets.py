@@ -76,7 +76,9 @@ def results(folder, settings):
         asked = {row: (job(name, **options), gpu) for row, (name, options, gpu) in ROWS.items()}
         asked |= {name: case[:2] for name, case in REFUSED.items()}
         asked |= {"staged": (job("staged"), "H100"), "no hipcc": (job("add"), "MI300X")}
-        futures = {name: pool.submit(*pair) for name, pair in asked.items()}
+        with mock.patch.dict(os.environ, CUTE_DSL_LINEINFO="1"):
+            futures = {"cutedsl": pool.submit(*asked["cutedsl"])}
+        futures |= {name: pool.submit(*pair) for name, pair in asked.items() if name not in futures}
         done = {name: future.result() for name, future in futures.items()}
 
         hipcc = folder / "rocm" / "bin" / "hipcc"
@@ -171,6 +173,11 @@ def test_cutedsl_gets_its_cubin_with_no_gpu(results, by_stock):
     assert not results["cutedsl"].artifacts[0].compile_remains
     assert "remains" not in results["cutedsl"].log
     assert b"libcuda.so.1" in (results["cutedsl"].artifacts[0].path / "launcher_lib.so").read_bytes()
+
+
+def test_cutedsls_own_settings_reach_its_cubin(results):
+    assert b".debug_line" in (results["cutedsl"].artifacts[0].path / "kernel.cubin").read_bytes()
+    assert b".debug_line" not in (stock.ROOT / "tests" / "samples" / "cutedsl-scale.cubin").read_bytes()
 
 
 def test_a_cutedsl_entry_with_no_cubin_says_that_a_compile_remains(results):
