@@ -190,6 +190,23 @@ def test_a_bundle_that_does_not_fit_is_refused(packed, cache, monkeypatch):
     assert not cache.exists()
 
 
+@pytest.mark.parametrize("kept", [0.5, 1])
+def test_a_bundle_that_is_overwritten_in_mid_unpack_says_so_and_adds_only_whole_entries(
+    packed, cache, monkeypatch, kept
+):
+    whole = packed.read_bytes()
+    caches.backdate(packed, 1)
+    with monkeypatch.context() as patch, pytest.raises(SetupError, match="overwritten while it was read"):
+        patch.setattr(
+            packing, "_require_space", lambda *_: packed.write_bytes(whole[: int(len(whole) * kept)])
+        )
+        run(cache, "unpack", packed)
+    run(cache, "verify")
+    packed.write_bytes(whole)
+    run(cache, "unpack", packed)
+    assert tree(cache) == tree(packed.parent / "source")
+
+
 def test_memory_follows_a_member_and_not_the_bundle(tmp_path, cache):
     files = {**GOOD.files, "big.bin": bytes(1 << 18)}
     del files["manifest.json"]

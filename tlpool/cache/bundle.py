@@ -152,7 +152,8 @@ class Reader:
 
     def __init__(self, path: Path, file: BinaryIO) -> None:
         self._path, self._file = path, file
-        self._end = os.fstat(file.fileno()).st_size - _DIGEST_SIZE
+        self._opened = os.fstat(file.fileno())
+        self._end = self._opened.st_size - _DIGEST_SIZE
         self._check_first_line()
         _check_totals(path, 0, self._end, None)
         self._check_digest()
@@ -177,6 +178,7 @@ class Reader:
                 self._refuse(f"{entry.path}: {problem}")
             previous = entry.path
             yield kind, entry
+        self._check_unchanged()
 
     def _check_first_line(self) -> None:
         line = self._read(0, 64).partition(b"\n")[0]
@@ -227,7 +229,18 @@ class Reader:
         with errors_named(self._path):
             return os.pread(self._file.fileno(), size, at)
 
+    def _check_unchanged(self) -> None:
+        """The checksum was that of the file as it was opened, and `cp` writes over a file in place."""
+        with errors_named(self._path):
+            now = os.fstat(self._file.fileno())
+        if (now.st_size, now.st_mtime_ns) != (self._opened.st_size, self._opened.st_mtime_ns):
+            raise SetupError(
+                f"{self._path}: the bundle was overwritten while it was read. "
+                "Any entry that was added is whole. Unpack it again."
+            ) from None
+
     def _refuse(self, why: str) -> NoReturn:
+        self._check_unchanged()
         raise SetupError(f"{self._path}: the bundle is refused: {why}. Pack it again.") from None
 
 
