@@ -5,14 +5,26 @@ from tests.support import stock
 pytestmark = pytest.mark.slow
 
 
-def test_a_mask_of_large_values_does_not_excuse_wrong_output():
+def test_outputs_are_poisoned_unless_packed_and_a_mask_of_large_values_excuses_no_error():
     stock.python(
         """
-        import torch
-        from tlpool.compiler import checking
+        import torch, targets
+        from tlpool.compiler import checking, workload
+
+        def new_output(dtype):
+            kernel = workload.outline(targets.from_packed(dtype), -1)
+            with checking.poisoned_outputs(kernel):
+                return torch.empty(64, dtype=kernel.params[1].torch_dtype())
+
+        assert new_output("float32").isnan().all() and (new_output("int8") == 127).all()
+        packed, tolerance = new_output("float4_e2m1fn"), checking.Tolerance(None, None)
+        assert not torch.are_deterministic_algorithms_enabled()
+        other = (~packed.view(torch.uint8)).view(packed.dtype)
+        assert checking.flaw("Output", packed, packed, tolerance) is None
+        assert checking.flaw("Output", packed, other, tolerance)
+
         masked = torch.ones(64, 64).triu(1).bool()
         want = torch.randn(64, 64, generator=torch.manual_seed(0)).masked_fill(masked, -1e9)
-        tolerance = checking.Tolerance(None, None)
         assert checking.flaw("Output", want.clone(), want, tolerance, None) is None
         assert checking.flaw("Output", want.masked_fill(~masked, 1234), want, tolerance, None)
         """

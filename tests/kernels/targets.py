@@ -24,6 +24,16 @@ def scale(**options):
     return tilelang.compile(scale, out_idx=[-1], **options)
 
 
+def from_packed(dtype):
+    """Only its parameters matter."""
+
+    @T.prim_func
+    def convert(x: T.Tensor((64,), "float4_e2m1fn"), y: T.Tensor((64,), dtype)):
+        T.evaluate(0)
+
+    return convert
+
+
 def matmul(**options):
     """On Hopper it uses TMA, so its launcher calls the driver, and over 48 KiB of dynamic shared memory."""
     square, half = (256, 256), "float16"

@@ -11,6 +11,8 @@ ROOT = Path(__file__).parents[2]
 KERNELS = ROOT / "tests" / "kernels"
 SAMPLES = ROOT / "configs" / "kernels.py"
 
+# The collector is a fifth of a short process that imports TileLang: during the import, and again at exit.
+RARE_GC = "import atexit, gc; gc.set_threshold(1_000_000); atexit.register(gc.freeze)\n"
 _PRELUDE = """
 import sys, types, torch, tilelang, tilelang.language as T
 sys.modules["tlpool"] = None
@@ -42,7 +44,7 @@ def python(code, env=None, cwd=None, timeout=900):
     path = [str(cwd or ROOT), str(KERNELS), str(SAMPLES.parent), os.environ.get("PYTHONPATH", "")]
     env = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, path)), **(env or {})}
     done = subprocess.run(
-        [sys.executable, "-c", textwrap.dedent(code)],
+        [sys.executable, "-c", RARE_GC + textwrap.dedent(code)],
         env=env,
         cwd=cwd,
         capture_output=True,

@@ -20,11 +20,13 @@ class Tolerance:
 
 
 @contextlib.contextmanager
-def poisoned_allocations() -> Iterator[None]:
+def poisoned_outputs(kernel: Any) -> Iterator[None]:
     """New tensors start as NaN or the largest integer. Else one could hold the last config's right answer."""
+    # torch cannot fill a tensor of packed elements, and would refuse to make it.
+    packed = any(kernel.params[index].is_float4() for index in kernel.adapter.result_idx)
     # torch.use_deterministic_algorithms does the same, and takes seconds to import Inductor.
     before = torch.are_deterministic_algorithms_enabled()
-    torch._C._set_deterministic_algorithms(True, warn_only=True)
+    torch._C._set_deterministic_algorithms(not packed, warn_only=True)
     try:
         yield
     finally:

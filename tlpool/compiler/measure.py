@@ -185,9 +185,7 @@ class Bench:
     def _launch_once(self, kernel: Any, check: bool) -> tuple[str | None, list[int]]:
         """The output's flaw, and which inputs the kernel writes to."""
         work = self._workload_for(kernel)
-        # torch cannot fill an output of packed elements.
-        packed = any(kernel.params[index].is_float4() for index in kernel.adapter.result_idx)
-        with checking.poisoned_allocations() if check and not packed else contextlib.nullcontext():
+        with checking.poisoned_outputs(kernel) if check else contextlib.nullcontext():
             returned = kernel(*work.inputs)
         self._synchronize()
         written = work.written()
