@@ -27,21 +27,6 @@ NOT_RUN = {
     "pool.tune(": "needs a GPU",
     "gpus --dump": "needs a GPU",
 }
-# Each of these imports TileLang once more, so they run only with TLPOOL_ALL_EXAMPLES=1.
-ON_REQUEST = (
-    "--report report.html",
-    "-g card.toml",
-    "cache pack kernels.tlpack sweep.toml",
-    "cache unpack kernels.tlpack",
-    "--address",
-    "check -- python serve.py",
-    "configs/tune-cpu.toml",
-    "mylib.norm",
-    "pool.submit(",
-    "model.warm_up()",
-    "# warmup.py",
-    "# my.toml",
-)
 FIRST = ["README.md", "sweeps.md", "recordings.md"]  # the other pages use what these make
 
 # The files that the examples take for granted. A sample kernel is elaborated, which checks the example's
@@ -54,7 +39,9 @@ def small(real):
 gemm, rms_norm, attention = map(small, (samples.gemm, samples.rms_norm, samples.attention))
 """,
     "mylib/norm.py": f"{TINY}def make_kernel(n, dtype): return lambda x: lazy(x.shape[0])",
-    "model.py": f"import os; os.environ['TILELANG_DEFAULT_TARGET'] = 'c'\n{TINY}def warm_up(): lazy(2)",
+    "model.py": f"""{stock.RARE_GC}import os; os.environ["TILELANG_DEFAULT_TARGET"] = "c"
+{TINY}def warm_up(): lazy(2)
+""",
     "serve.py": "import model; model.warm_up()",
 }
 
@@ -81,26 +68,26 @@ def examples():
 EXAMPLES = list(examples())
 
 
-def is_among(example, texts):
-    return any(text in example.text for text in texts)
+def is_excused(example):
+    return any(text in example.text for text in NOT_RUN)
 
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda example: f"{example.page} {example.text[:40]}")
 def test_an_example_is_well_formed_and_of_a_kind_that_is_run_or_named(example, tmp_path):
     if example.language == "python":
         compile(example.text, example.page, "exec")
-        assert not re.search(r"\bray\b|address=", example.text) or is_among(example, NOT_RUN)
+        assert not re.search(r"\bray\b|address=", example.text) or is_excused(example)
     elif example.language == "toml":
         (tmp_path / "sweep.toml").write_text(example.text)
-        assert is_among(example, NOT_RUN) or sweep.read(tmp_path / "sweep.toml").jobs()
+        assert is_excused(example) or sweep.read(tmp_path / "sweep.toml").jobs()
     elif found := re.match(r"(?:\w+=\S+ )*(?:scripts/)?tlpool (.*?)( > \S+)?$", example.text):
         assert commands.parse(shlex.split(found[1]))
     else:
-        assert is_among(example, NOT_RUN)
+        assert is_excused(example)
 
 
 def test_whatever_is_named_here_is_still_in_the_docs():
-    assert [text for text in (*NOT_RUN, *ON_REQUEST) if not any(text in e.text for e in EXAMPLES)] == []
+    assert [text for text in NOT_RUN if not any(text in e.text for e in EXAMPLES)] == []
 
 
 def test_links_between_pages_lead_somewhere():
@@ -131,9 +118,6 @@ def lay_out(folder):
 def shell_line(example, folder):
     if example.language == "sh":
         return example.text
-    if example.language == "toml":
-        (folder / "example.toml").write_text(example.text)
-        return "tlpool warm example.toml"
     known = [f"import {name}\n" for name in ("tlpool", "model") if f"{name}." in example.text]
     (folder / "example.py").write_text("".join(known * ("import " not in example.text)) + example.text)
     return "tlpool record -g H100 -o meta.tlrec -- " * ('"meta"' in example.text) + "python example.py"
@@ -143,19 +127,22 @@ def shell_line(example, folder):
 def test_the_examples_run(tmp_path):
     lay_out(tmp_path)
     path = os.pathsep.join([str(tmp_path / "bin"), str(Path(sys.executable).parent), os.environ["PATH"]])
-    skipped = [*NOT_RUN, *(() if os.environ.get("TLPOOL_ALL_EXAMPLES") else ON_REQUEST)]
-    chosen = {example.text: example for example in EXAMPLES if not is_among(example, skipped)}.values()
+    chosen = {example.text: example for example in EXAMPLES if not is_excused(example)}.values()
 
-    def run(example, line):
+    def run(line):
         env = commands.environment(PATH=path, TILELANG_CACHE_DIR=tmp_path / "cache")
         done = subprocess.run(line, shell=True, cwd=tmp_path, env=env, capture_output=True, text=True)
-        assert done.returncode == 0, f"{example.page}: {example.text}\n{done.stdout}{done.stderr}"
+        assert done.returncode == 0, f"{line}\n{done.stdout}{done.stderr}"
 
+    for number, example in enumerate(chosen):
+        if example.language == "toml":
+            (tmp_path / f"example{number}.toml").write_text(example.text)
+    run("tlpool warm example*.toml")  # one pool for them all
     for example in chosen:
-        if "--address" not in example.text:
-            run(example, shell_line(example, tmp_path))
-    if on_ray := [example for example in chosen if "--address" in example.text]:
-        with loopback.cluster() as cluster:
-            cluster.add()
-            for example in on_ray:  # `auto` could find a cluster that is not this one
-                run(example, re.sub(r"--address[ =]\S+", f"--address {cluster.address}", example.text))
+        if example.language != "toml" and "--address" not in example.text:
+            run(shell_line(example, tmp_path))
+    with loopback.cluster() as cluster:
+        cluster.add()
+        for example in chosen:
+            if "--address" in example.text:  # `auto` could find a cluster that is not this one
+                run(re.sub(r"--address[ =]\S+", f"--address {cluster.address}", example.text))
