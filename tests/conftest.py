@@ -7,7 +7,7 @@ import pytest
 os.environ.pop("TLPOOL_TEST_RUN", None)  # each parallel test process has a mark of its own
 
 from tests.support import loopback, processes  # noqa: F401  (loopback sets Ray's environment first)
-from tlpool import gpus
+from tlpool import Pool, gpus
 
 # A run in the background, or under nohup, ignores these, and so would the programs that tests interrupt.
 for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
@@ -16,6 +16,17 @@ for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+# Longest first, and the quick files last, so that parallel test processes end together.
+LONGEST = """same_machine_code cluster faults sweeps docs serving environment forms misses campaign targets
+    command commands old_tilelang"""
+
+
+def pytest_collection_modifyitems(items):
+    rank = {f"test_{name}": place for place, name in enumerate(LONGEST.split())}
+    slow = {item.path for item in items if item.get_closest_marker("slow")}
+    items.sort(key=lambda item: (item.path not in slow, rank.get(item.path.stem, len(rank))))
 
 
 def pytest_runtest_setup(item):
@@ -31,8 +42,17 @@ def private_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def no_process_is_left(request):
     yield
-    if request.node.get_closest_marker("slow"):
+    if request.node.get_closest_marker("slow") and "shared_pool" not in request.fixturenames:
         processes.assert_none_left()
+
+
+@pytest.fixture(scope="class")
+def shared_pool(tmp_path_factory):
+    """One core for the tests of a class. What they leave is looked for after the last."""
+    with Pool("cpu", tmp_path_factory.mktemp("cache"), workers=1) as pool:
+        yield pool
+        pool.close(cancel=True)
+    processes.assert_none_left()
 
 
 @pytest.fixture

@@ -110,18 +110,3 @@ def test_ctrl_c_keeps_finished_work(tmp_path):
         "cancelled",
     ]
     assert len(list(tmp_path.glob("cache/*/*/kernels/*"))) == 1
-
-
-@pytest.mark.slow
-def test_the_caller_imports_nothing_heavy_and_never_forks(tmp_path):
-    stock.python(
-        f"""
-        import os, sys, tlpool
-        os.register_at_fork(before=lambda: os._exit(9))
-        with tlpool.Pool("H100", {str(tmp_path)!r}) as pool:
-            result = pool.submit(tlpool.Job("forms:eager", [tlpool.Tensor([8], "float32")])).result()
-        assert result.status == "built" and "__global__" in result.artifacts[0].source
-        assert not {{"tilelang", "torch", "tvm", "ray", "numpy"}} & sys.modules.keys()
-        """,
-        env={"TILELANG_EXECUTION_BACKEND": "tvm_ffi"},
-    )

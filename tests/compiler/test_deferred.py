@@ -34,11 +34,11 @@ def test_a_mistyped_option_is_named_at_once():
 
 
 @pytest.mark.slow
-def test_a_pool_builds_it_with_no_import_in_the_caller_under_the_key_of_tilelang_jit(tmp_path):
+def test_a_pool_builds_it_with_no_import_or_fork_in_the_caller_under_the_key_of_tilelang_jit(tmp_path):
     (tmp_path / "script.py").write_text(
         """
 from __future__ import annotations
-import sys, tlpool, deferring
+import os, sys, tlpool, deferring
 from concurrent.futures import ThreadPoolExecutor
 
 @tlpool.jit
@@ -47,9 +47,13 @@ def mine(x: T.Tensor((3,), "float32")):
         x[0] = 5
 
 jobs = [tlpool.Job(deferring.lazy, (4,)), tlpool.Job(deferring.eager, kwargs={"n": 5}), tlpool.Job(mine)]
+forks = []
+os.register_at_fork(before=lambda: forks.append(1))
 with tlpool.Pool("cpu") as pool:
+    by_name = pool.submit(tlpool.Job("forms:eager", [tlpool.Tensor([8], "float32")]), "H100")
     pool.warm(jobs).raise_for_failures()
-assert not {"tilelang", "torch"} & set(sys.modules)
+assert by_name.result().status == "built" and "__global__" in by_name.result().artifacts[0].source
+assert not forks and not {"tilelang", "torch", "tvm", "ray", "numpy"} & set(sys.modules)
 
 with ThreadPoolExecutor(8) as threads:
     assert len(set(threads.map(lambda _: id(deferring.lazy.func), range(8)))) == 1

@@ -41,7 +41,7 @@ CHANGED = {
 
 
 def python(calls):
-    return "--", sys.executable, "-c", f"from variants import *\n{calls}"
+    return "--", sys.executable, "-c", f"{stock.RARE_GC}from variants import *\n{calls}"
 
 
 @pytest.fixture(scope="module")

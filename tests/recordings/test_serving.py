@@ -22,7 +22,8 @@ def sums(output):
 @pytest.mark.parametrize("version", ["0.1.16", "0.1.12"])
 def test_a_program_of_four_processes_compiles_nothing_after_its_recording_is_built(tmp_path, version):
     def install():
-        return [sys.executable, shutil.copy(stock.KERNELS / "four_processes.py", tmp_path / "app.py")]
+        (tmp_path / "app.py").write_text(stock.RARE_GC + (stock.KERNELS / "four_processes.py").read_text())
+        return [sys.executable, tmp_path / "app.py"]
 
     record = ["record", "-o", "app.tlrec", "--", *install()]
     settings = {"cwd": tmp_path, "version": version}

@@ -54,8 +54,10 @@ def test_a_killed_sweep_leaves_nothing_and_resumes(tmp_path):
         files = tmp_path.glob("cache/tlpool/trials-*/*")
         return {key for file in files for key in json.loads(file.read_text())["results"]}
 
-    with start(tmp_path, GOOD) as killed:
-        processes.until(saved_keys, 300)
+    # Both signals come in the middle of a kernel that hangs. The first config is ready before it.
+    hanging = f'{GOOD}, {{ tag = 3, vice = "hang" }}', "-j", "1"
+    with start(tmp_path, *hanging) as killed:
+        processes.until(lambda: saved_keys() and "3" in launched(tmp_path), 300)
         killed.kill()
     processes.assert_none_left()
     saved = saved_keys()
@@ -73,16 +75,13 @@ def test_a_killed_sweep_leaves_nothing_and_resumes(tmp_path):
     assert [row["winner"] for row in rows] == ["True", "False", "False"]
     assert (tmp_path / "out.html").read_text().count("<circle") == 2
 
-    # Both signals come in the middle of a kernel that hangs. The first config is ready before it.
-    for number, status in ((signal.SIGINT, 130), (signal.SIGKILL, -9)):
-        (tmp_path / "launches").unlink()
-        hanging = start(tmp_path, f'{GOOD}, {{ tag = 3, vice = "hang" }}', "-j", "1")
-        processes.until(lambda: "3" in launched(tmp_path), 300)
-        hanging.send_signal(number)
-        printed, _ = hanging.communicate(timeout=60)
-        assert hanging.returncode == status and launched(tmp_path) == {"3"}
-        assert ("best so far" in printed) == (number == signal.SIGINT)
-        processes.assert_none_left()
+    (tmp_path / "launches").unlink()
+    interrupted = start(tmp_path, *hanging)
+    processes.until(lambda: "3" in launched(tmp_path), 300)
+    interrupted.send_signal(signal.SIGINT)
+    printed, _ = interrupted.communicate(timeout=60)
+    assert interrupted.returncode == 130 and launched(tmp_path) == {"3"}
+    assert "best so far" in printed
 
 
 @pytest.mark.parametrize(

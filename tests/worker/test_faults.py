@@ -80,32 +80,44 @@ def test_the_log_keeps_the_end_of_the_output(results):
     assert results["floods"].log.endswith("the end\n")
 
 
-@pytest.mark.parametrize("fault", ["sleep 600", "echo 'cicc: fatal error'; exit 1"])
-def test_a_batch_that_hangs_or_fails_costs_only_the_culprit(tmp_path, monkeypatch, fault):
+def test_a_batch_that_hangs_or_fails_costs_only_the_culprit(tmp_path, monkeypatch):
     nvcc = tmp_path / "cuda" / "bin" / "nvcc"
     nvcc.parent.mkdir(parents=True)
     nvcc.write_text(
         "#!/bin/sh\nfor last; do :; done\n"
         'case "$last" in */headers.cu) exit 1;; esac\n'  # so that the batch goes to a plain nvcc
-        f'if grep -qs 1.234500e+04 -- "$last"; then {fault}; fi\nexec {toolchain.find_nvcc()} "$@"\n'
+        'if grep -qs 1.234500e+04 -- "$last"; then sleep 600; fi\n'
+        'if grep -qs 5.432100e+04 -- "$last"; then echo "cicc: fatal error"; exit 1; fi\n'
+        f'exec {toolchain.find_nvcc()} "$@"\n'
     )
     nvcc.chmod(0o755)
     monkeypatch.setenv("CUDA_HOME", str(tmp_path / "cuda"))
-    culprit = Job(f"{stock.KERNELS}/forms.py:lazy", (8,), {"step": 12345.0})
+    faults = [(1, 12345.0, "timeout", "phase nvcc"), (3, 54321.0, "failed", "cicc: fatal error")]
     with tlpool.Pool("H100", tmp_path / "cache", workers=1) as pool:
-        futures = [pool.submit(good(1)), pool.submit(culprit, timeout=4), pool.submit(good(2))]
-    first, bad, second = (future.result() for future in futures)
-    assert (first.status, second.status) == ("built", "built")
-    assert bad.status == ("timeout" if "sleep" in fault else "failed")
-    assert ("phase nvcc" if "sleep" in fault else "cicc: fatal error") in bad.error
-    assert set(first._spans) & set(bad._spans), "they never shared a batch"
+        for n, step, status, words in faults:
+            culprit = Job(f"{stock.KERNELS}/forms.py:lazy", (8,), {"step": step})
+            futures = [pool.submit(good(n)), pool.submit(culprit, timeout=4), pool.submit(good(n + 1))]
+            first, bad, second = (future.result() for future in futures)
+            assert (first.status, bad.status, second.status) == ("built", status, "built")
+            assert words in bad.error
+            assert set(first._spans) & set(bad._spans), "they never shared a batch"
 
 
-def test_cancelling_stops_a_running_job_and_time_in_the_queue_is_not_charged(tmp_path):
-    with tlpool.Pool("cpu", tmp_path / "cache", workers=1) as pool:
-        running = pool.submit(hostile("hangs_in_c", str(tmp_path / "started")))
+class TestOnePool:
+    def test_work_survives_the_death_of_each_layer(self, shared_pool, tmp_path):
+        for layer in range(4):  # the job's child, its module parent, the warm parent, the worker
+            started, go = tmp_path / f"started{layer}", tmp_path / f"go{layer}"
+            future = shared_pool.submit(hostile("waits_for", str(started), str(go), layer + 1))
+            processes.until(started.exists)
+            child = max(processes.running("forked"), key=lambda process: len(process.parents()))
+            [child, *child.parents()][layer].kill()
+            go.touch()
+            assert future.result().status == "built", (layer, future.result().error)
+
+    def test_cancelling_stops_a_running_job_and_time_in_the_queue_is_not_charged(self, shared_pool, tmp_path):
+        running = shared_pool.submit(hostile("hangs_in_c", str(tmp_path / "started")))
         processes.until((tmp_path / "started").exists)
-        queued = pool.submit(hostile("raises"), timeout=2)
+        queued = shared_pool.submit(hostile("raises"), timeout=2)
         assert not wait([queued], timeout=3).done
         assert running.cancel()
         assert wait([running]).done
@@ -114,37 +126,23 @@ def test_cancelling_stops_a_running_job_and_time_in_the_queue_is_not_charged(tmp
         assert queued.result().status == "failed"
         processes.until(lambda: not any(process.name() == "sleep" for process in processes.ours()))
 
-
-def test_work_survives_the_death_of_each_layer(tmp_path):
-    with tlpool.Pool("cpu", tmp_path / "cache") as pool:
-        for layer in range(4):  # the job's child, its module parent, the warm parent, the worker
-            started, go = tmp_path / f"started{layer}", tmp_path / f"go{layer}"
-            future = pool.submit(hostile("waits_for", str(started), str(go), layer + 1))
-            processes.until(started.exists)
-            child = max(processes.running("forked"), key=lambda process: len(process.parents()))
-            [child, *child.parents()][layer].kill()
-            go.touch()
-            assert future.result().status == "built", (layer, future.result().error)
+    def test_an_edited_file_is_never_served_stale(self, shared_pool, tmp_path):
+        (tmp_path / "k.py").write_text(
+            f"import sys; sys.path.append({str(stock.KERNELS)!r})\nimport forms, size\n"
+            f"MORE = int(open('{tmp_path}/more.txt').read())\ndef f(): forms.lazy(size.N + MORE)"
+        )
+        (tmp_path / "size.py").write_text("N = 11")
+        shapes = []
+        for name, text in [("more.txt", "0"), ("size.py", "N = 12"), ("more.txt", "1")]:
+            (tmp_path / name).write_text(text)
+            shapes += [shared_pool.submit(Job(f"{tmp_path}/k.py:f")).result().artifacts[0].params[0].shape]
+        assert shapes == [(11,), (12,), (13,)]
 
 
 def test_a_job_that_keeps_killing_its_worker_takes_no_others(cache):
     with tlpool.Pool("cpu", cache) as pool:
         report = pool.warm([good(1), hostile("kills_its_worker"), good(2)])
     assert [result.status for result in report.results] == ["built", "crashed", "built"]
-
-
-def test_an_edited_file_is_never_served_stale(tmp_path):
-    (tmp_path / "k.py").write_text(
-        f"import sys; sys.path.append({str(stock.KERNELS)!r})\nimport forms, size\n"
-        f"MORE = int(open('{tmp_path}/more.txt').read())\ndef f(): forms.lazy(size.N + MORE)"
-    )
-    (tmp_path / "size.py").write_text("N = 11")
-    shapes = []
-    with tlpool.Pool("cpu", tmp_path / "cache") as pool:
-        for name, text in [("more.txt", "0"), ("size.py", "N = 12"), ("more.txt", "1")]:
-            (tmp_path / name).write_text(text)
-            shapes += [pool.submit(Job(f"{tmp_path}/k.py:f")).result().artifacts[0].params[0].shape]
-    assert shapes == [(11,), (12,), (13,)]
 
 
 @pytest.mark.parametrize("worker_too", [False, True])
