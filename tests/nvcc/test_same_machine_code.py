@@ -103,9 +103,9 @@ def test_unusual_device_code_in_either_order(tmp_path):
     for seed in (None, 1):
         report = warm(tmp_path / f"ours{seed}", jobs, "H100", seed)
         assert_same(tmp_path / f"ours{seed}", tmp_path / "stock", len(jobs))
-        assert "architecture_macro(64)" in pooled(report)
+        assert {"architecture_macro(64)", "prints(96)"} <= pooled(report)
         assert {"two_launches(64)", "line_number(64)", "own_ptxas_options(64)"} <= pooled(report)
-        assert not {"prints(96)", "own_source(64)", "trigonometry(64, 'float64')"} & pooled(report)
+        assert not {"own_source(64)", "trigonometry(64, 'float64')"} & pooled(report)
 
 
 def test_third_party_kernels_are_hit_and_equal_in_either_order(tmp_path):
