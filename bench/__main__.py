@@ -1,11 +1,12 @@
 """`python -m bench [PART...]`. Run it on an idle machine; `taskset` chooses the cores."""
 
 import argparse
+import compileall
 import sys
 import tempfile
 from pathlib import Path
 
-from bench import cache, compare, recording, tuning
+from bench import cache, compare, measure, recording, tuning
 
 PARTS = ("mix", "real", "small", "scale", "ray", "simulate", "gathering", "tuning", "recording", "cache")
 
@@ -21,6 +22,7 @@ if unknown := set(options.parts) - set(PARTS):
 peers = [name for name in options.peers.split(",") if name]
 nvcc_peers = [name for name in peers if name != "nvrtc"]
 sys.stdout.reconfigure(line_buffering=True)
+compileall.compile_dir(measure.ROOT / "tlpool", quiet=1)  # as pip has done for the peers
 
 with tempfile.TemporaryDirectory() as scratch:
     folder = (options.keep or Path(scratch, "caches")).absolute()

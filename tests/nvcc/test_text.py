@@ -97,7 +97,7 @@ def test_each_module_has_its_own_kernel_and_only_what_that_reaches(kernels):
     )
     modules = ptx.split(text, [merge.parse(source())] * len(kernels))
     for module, body, (_, names) in zip(modules, bodies, kernels, strict=True):
-        if len(names) > 1:  # their order could depend on the neighbours
+        if len(names) > 1 and len(kernels) > 1:  # their order could depend on the neighbours
             assert module is None
             continue
         assert module.count(".entry") == 1

@@ -28,6 +28,7 @@ _TELLTALE = re.compile(
     r"|_Pragma|assert|static)\b|\b__tlp\d",
     re.M,
 )
+_STRINGS = re.compile(r"\b(device_assert|debug_print|printf)")
 _EXTERN_SHARED = re.compile(r"\bextern __shared__ [^;\[]*?(\w+)\[\];")
 
 
@@ -41,6 +42,7 @@ class Unit:
     body: str
     kernels: tuple[str, ...]
     shared_arrays: tuple[str, ...]
+    solitary: bool  # it has several string constants, whose order neighbours would change
 
 
 def parse(source: str) -> Unit | None:
@@ -58,7 +60,8 @@ def parse(source: str) -> Unit | None:
         return None
     shared_arrays = tuple(dict.fromkeys(_EXTERN_SHARED.findall(body)))
     first_line = source.count("\n", 0, position) + 1
-    return Unit(tuple(includes), tuple(fixed), first_line, body, kernels, shared_arrays)
+    solitary = bool(_STRINGS.search(body))
+    return Unit(tuple(includes), tuple(fixed), first_line, body, kernels, shared_arrays, solitary)
 
 
 def has_only_stock_headers(flags: Sequence[str], fixed_includes: Sequence[str]) -> bool:

@@ -70,7 +70,7 @@ def split(ptx: str, units: Sequence[merge.Unit]) -> list[str | None]:
         unsafe = any(item.depends_on_neighbours for item in kept) or bool(_TAGGED.search(module))
         # The code holds its variables' places in a table, whose order neighbours can change.
         variables = {item for item in kept if item.kind in ("global", "const")}
-        unsafe = unsafe or bool(variables and len(variables | constants) > 1)
+        unsafe = unsafe or bool(len(units) > 1 and variables and len(variables | constants) > 1)
         modules.append(None if unsafe else module)
     return modules
 

@@ -29,7 +29,7 @@ FORK_SECONDS = 0.8  # what a batch takes whatever is in it
 HEADER_SECONDS = 3.0  # and what it takes more in a plain nvcc
 PRIME_EARLY_CORES = 4  # with fewer, waiting to see more of the includes is the better use of a core
 NVCC_SHARE = 0.5
-MAX_WAIT_SECONDS = 90.0  # for a kernel that is unlike the rest of a long sweep
+MAX_WAIT_SECONDS = 240.0  # for a kernel that is unlike the rest of a long sweep
 BUDGET_SECONDS = 30.0  # a batch's own deadline is this and a multiple of its cost
 BUDGET_FACTOR = 5
 
@@ -69,9 +69,11 @@ class Batches:
             return None
         flags = merge.needed(flags, unit)
         member = _Member(unit, flags, meter, cost, asyncio.get_running_loop().create_future())
+        if unit.solitary and not self._shelf.can_prime(member.key):
+            return None
         busy = self._groups or self._running or self._cores.contended()
         self._sweep_cost = cost + (self._sweep_cost if busy else 0)
-        self._enqueue(member.key, [member])
+        self._enqueue((member.key, unit.solitary), [member])
         return await member.module
 
     def _enqueue(self, group: Hashable, members: list[_Member]) -> None:
@@ -144,7 +146,7 @@ class Batches:
                 share = max(share, self._fixed_seconds(key) / NVCC_SHARE / 2)
         parts = max(1, round(cost / max(share, 1e-6)), len(members) // (FULL_COUNT * 3 // 2) + 1)
         members.sort(key=lambda member: -member.cost)
-        taken = members[::parts]
+        taken = members[:1] if members and members[0].unit.solitary else members[::parts]
         self._groups[group] = sorted(set(members) - set(taken), key=lambda member: member.since)
         if not self._groups[group]:
             del self._groups[group]
@@ -188,8 +190,9 @@ class Batches:
         key, meter, start = members[0].key, members[0].meter, time.time()
         self._priming.add(key)
         self._claim_a_core()
+        others = (member for group in self._groups.values() for member in group if member.key == key)
         try:
-            await self._shelf.prime(key, [member.unit for member in members])
+            await self._shelf.prime(key, [member.unit for member in (*members, *others)])
         finally:
             meter.add(Span("headers", meter.node, core, start, time.time()))
             self._priming.remove(key)
