@@ -1,5 +1,6 @@
 """`ls`, `verify` and `prune`."""
 
+import multiprocessing
 import os
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import pytest
 from tests.support import caches, commands, stock
 from tests.support.caches import binary, fill, kernel, key, note, one_of_each, run, tree, trial, tuned
 from tlpool import SetupError, checking, recording
-from tlpool.cache import patience, pruning
+from tlpool.cache import patience, pruning, spread
 from tlpool.cache.lookup import Finding
 from tlpool.cache.store import Cache
 from tlpool.cli import units
@@ -103,6 +104,19 @@ def test_verify_misses_no_lost_file_where_there_is_no_manifest(tmp_path, backend
         entry = kernel("a", True, files)
         (fill(tmp_path / name, [entry]) / entry.path / name).unlink()
         assert "is missing" in run(tmp_path / name, "verify", status=1)
+
+
+def test_a_cache_large_enough_for_forks_is_listed_and_mended_alike(cache, monkeypatch):
+    kernels = [kernel(name) for name in "abcdef"]
+    fill(cache, kernels, days=1)
+    alone = run(cache, "ls")
+    monkeypatch.setattr(spread, "CHUNK", 1)
+    assert os.getpid() not in spread.in_forks(lambda _: os.getpid(), kernels)
+    assert run(cache, "ls") == alone
+    (cache / kernels[3].path / "host_kernel.cu").write_bytes(b"changed")
+    assert "6 kernels: 1 moved aside" in run(cache, "verify", "--repair")
+    assert held(cache, kernels) == paths(*kernels[:3], *kernels[4:])
+    assert not multiprocessing.active_children()
 
 
 def test_repair_leaves_the_layout_of_another_tilelang_alone(cache):

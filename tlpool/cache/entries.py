@@ -6,6 +6,7 @@ device binary is a lone file, which is read as an entry of one file.
 
 import hashlib
 import json
+import os
 import struct
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -39,7 +40,9 @@ def is_lone_file(entry_path: str) -> bool:
 def read(root: Path, path: str) -> Entry:
     if is_lone_file(path):
         return Entry(path, {f"kernel{PurePosixPath(path).suffix}": (root / path).read_bytes()})
-    return Entry(path, {file.name: file.read_bytes() for file in (root / path).iterdir() if file.is_file()})
+    folder = root / path
+    with os.scandir(folder) as found:  # it knows what is a file without asking again
+        return Entry(path, {file.name: (folder / file.name).read_bytes() for file in found if file.is_file()})
 
 
 def read_all(root: Path) -> list[Entry]:

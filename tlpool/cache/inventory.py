@@ -7,21 +7,18 @@ import os
 import re
 import stat
 import time
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import msgspec
 
-from tlpool.cache import entries, notes
+from tlpool.cache import entries, notes, spread
 from tlpool.cache.store import OWN_FOLDER, YOUNG_SECONDS, Cache, CacheError
 from tlpool.errors import SetupError
 from tlpool.messages import Entry
 
 PRUNED = ".pruned-"  # starts the name of an entry that is being deleted
-_THREADS = 4
 
 
 class Kind(enum.Enum):
@@ -61,9 +58,6 @@ _PLACES = [
 ]
 _KERNELS_FOLDER = re.compile(r"/\d+\.\d[\w.-]*/linux-\w+/kernels$")
 _BEING_DELETED = re.compile(rf"{re.escape(PRUNED)}[0-9a-f]{{32}}")
-
-_T = TypeVar("_T")
-_R = TypeVar("_R")
 
 
 class Item(NamedTuple):
@@ -193,18 +187,6 @@ def trial_keys(data: bytes) -> set[str]:
         return set()
 
 
-def in_threads(work: Callable[[_T], _R], tasks: Iterable[_T]) -> Iterator[_R]:
-    """In order, and unlike `Executor.map` with only a few tasks in memory."""
-    with ThreadPoolExecutor(_THREADS) as threads:
-        pending: deque[Future[_R]] = deque()
-        for task in tasks:
-            pending.append(threads.submit(work, task))
-            if len(pending) > _THREADS:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
-
-
 class _Walk:
     """`Path.glob` would take a folder that may not be read for an empty one."""
 
@@ -212,18 +194,27 @@ class _Walk:
         self.unreadable: dict[Path, str] = {}
 
     def items(self, root: Path) -> Iterator[Item]:
+        def measure(path: str) -> tuple[int, float] | OSError:
+            try:
+                return _measure(f"{root}/{path}")
+            except OSError as error:
+                return error
+
+        kinds = dict(self._paths(root))
+        for (path, kind), measured in zip(kinds.items(), spread.in_forks(measure, list(kinds)), strict=True):
+            if isinstance(measured, OSError):
+                self._note((root / path).parent, measured)
+            else:
+                yield Item(kind, root, path, *measured)
+
+    def _paths(self, root: Path) -> Iterator[tuple[str, Kind]]:
         for kind, folders, pattern in _PLACES:
             for folder in self._folders(root, folders.split("/")):
                 prefix = folder.relative_to(root).as_posix()
                 for name in self._names(folder):
                     path, deleted = f"{prefix}/{name}", _BEING_DELETED.fullmatch(name)
                     if deleted or pattern.fullmatch(path):
-                        try:
-                            size, written = _measure(f"{folder}/{name}")
-                        except OSError as error:
-                            self._note(folder, error)
-                            continue
-                        yield Item(Kind.UNFINISHED if deleted else kind, root, path, size, written)
+                        yield path, Kind.UNFINISHED if deleted else kind
 
     def _folders(self, folder: Path, globs: list[str]) -> Iterator[Path]:
         if not globs:

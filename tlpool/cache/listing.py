@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from tlpool.cache import labels, notes
+from tlpool.cache import labels, notes, spread
 from tlpool.cache.inventory import Item, Kind
 from tlpool.cache.store import Cache
 from tlpool.messages import Entry
@@ -22,18 +22,23 @@ def rows(cache: Cache, items: Sequence[Item]) -> Iterator[Row]:
         request = note.request
         for key in (request.key, *request.aliases):  # an alias has no note of its own
             noted[key] = labels.spell(request.name, request.params), note.gpu
-    for item in items:
-        if item.kind is Kind.KERNEL and item.key in noted:
-            yield Row(item, *noted[item.key])
-        elif item.kind in (Kind.KERNEL, Kind.TUNED):
-            try:
-                entry = _telling_part(item)
-            except OSError:
-                yield Row(item, "(cannot be read)", "?")
-                continue
-            mark = labels.tuned_by_tlpool(entry)
-            name = f"{'tuned ' * (item.kind is Kind.TUNED)}{labels.signature(entry)}"
-            yield Row(item, name, mark.model if mark else labels.gpu(entry))
+
+    def label(item: Item) -> tuple[str, str]:
+        return noted[item.key] if item.kind is Kind.KERNEL and item.key in noted else _read_label(item)
+
+    listed = [item for item in items if item.kind in (Kind.KERNEL, Kind.TUNED)]
+    for item, found in zip(listed, spread.in_forks(label, listed), strict=True):
+        yield Row(item, *found)
+
+
+def _read_label(item: Item) -> tuple[str, str]:
+    try:
+        entry = _telling_part(item)
+    except OSError:
+        return "(cannot be read)", "?"
+    mark = labels.tuned_by_tlpool(entry)
+    name = f"{'tuned ' * (item.kind is Kind.TUNED)}{labels.signature(entry)}"
+    return name, mark.model if mark else labels.gpu(entry)
 
 
 def _telling_part(item: Item) -> Entry:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from tlpool.cache import inventory
+from tlpool.cache import inventory, spread
 from tlpool.cache.inventory import Item
 from tlpool.cache.store import Cache, CacheError
 
@@ -29,4 +29,4 @@ def verify(cache: Cache, items: Sequence[Item], repair: bool) -> Iterator[Flaw]:
             return Flaw(item, str(error))
         return Flaw(item, f"{message} Moved aside.", mended=True)
 
-    return filter(None, inventory.in_threads(check, items))
+    return filter(None, spread.in_forks(check, items))

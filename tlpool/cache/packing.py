@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tlpool.cache import bundle, entries, inventory, labels, notes
+from tlpool.cache import bundle, entries, inventory, labels, notes, spread
 from tlpool.cache.bundle import Needs, Summary
 from tlpool.cache.inventory import OWN_FILES, Item, Kind
 from tlpool.cache.store import Cache, CacheError
@@ -55,7 +55,7 @@ def pack(cache: Cache, items: Sequence[Item], path: Path) -> Moved:
     needs: dict[tuple[str, str, str], Needs] = {}
     by_path = (list(copies) for _, copies in itertools.groupby(wanted, lambda item: item.path))
     with bundle.writing(path) as writer:
-        for prepared in inventory.in_threads(prepare, by_path):
+        for prepared in spread.in_threads(prepare, by_path):
             if isinstance(prepared, str):
                 moved.left_out.append(prepared)
             elif prepared:
@@ -105,7 +105,7 @@ def unpack(cache: Cache, path: Path, dry_run: bool = False) -> Moved:
                 return kind, f"{entry.path}: {error}"
             return None
 
-        for kind, reason in filter(None, inventory.in_threads(publish, reader.members())):
+        for kind, reason in filter(None, spread.in_threads(publish, reader.members())):
             moved.counts[kind] -= 1
             moved.left_out.append(reason)
         return moved

@@ -12,18 +12,18 @@ from tlpool.wording import tally
 _MAX_JOBS_SHOWN = 5
 _MAX_CAUSES_SHOWN = 20
 _MAX_ERROR_LINES = 12
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
     """Users' text must not steer the terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], text)
+    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def table(rows: Sequence[Sequence[object]]) -> None:
     cells = [[printable("-" if cell is None else str(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+    print("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells))
 
 
 @contextlib.contextmanager

@@ -1,0 +1,69 @@
+"""Work on many entries at once."""
+
+import multiprocessing
+import os
+import signal
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+CHUNK = 250
+_THREADS = 4
+_PROCESSES = 4  # also on fewer cores, since each waits for the disk at times
+
+_T = TypeVar("_T")
+_R = TypeVar("_R")
+
+_adopted: Callable[[int], list[Any]]
+
+
+def in_threads(work: Callable[[_T], _R], tasks: Iterable[_T]) -> Iterator[_R]:
+    """In order, and unlike `Executor.map` with only a few tasks in memory."""
+    with ThreadPoolExecutor(_THREADS) as threads:
+        pending: deque[Future[_R]] = deque()
+        for task in tasks:
+            pending.append(threads.submit(work, task))
+            if len(pending) > _THREADS:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+
+
+def in_forks(work: Callable[[_T], _R], tasks: Sequence[_T]) -> Iterator[_R]:
+    """In order. For small files, where threads would spend their time passing the interpreter's lock."""
+
+    def chunk(start: int) -> list[_R]:
+        return [work(task) for task in tasks[start : start + CHUNK]]
+
+    starts = range(0, len(tasks), CHUNK)
+    if len(starts) < _PROCESSES:
+        yield from map(work, tasks)
+        return
+    try:
+        forks = ProcessPoolExecutor(_PROCESSES, multiprocessing.get_context("fork"), _adopt, (chunk,))
+    except OSError:  # no /dev/shm for its locks
+        yield from map(work, tasks)
+        return
+    with forks:
+        for results in forks.map(_do, starts):
+            yield from results
+
+
+def _adopt(chunk: Callable[[int], list[Any]]) -> None:
+    global _adopted
+    _adopted = chunk
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the caller's to handle
+    threading.Thread(target=_end_with_caller, daemon=True).start()
+
+
+def _do(start: int) -> list[Any]:
+    return _adopted(start)
+
+
+def _end_with_caller() -> None:
+    caller = multiprocessing.parent_process()
+    assert caller is not None
+    caller.join()
+    os._exit(1)
