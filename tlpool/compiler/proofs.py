@@ -12,6 +12,8 @@ import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
+from tlpool.nvcc import host
+
 # How TileLang uses Z3 was read in these versions' source. Others prove everything themselves.
 _VERSIONS = ("0.1.16",)
 
@@ -60,11 +62,10 @@ _SIGNATURES = {
 def installed_after(scratch: Path) -> Iterator[None]:
     """Builds the library while the block imports TileLang. Where it cannot, lowering is merely slower."""
     library = scratch / f"proofs-{os.getpid()}.so"
-    flags = ["-std=c++17", "-Og", "-shared", "-fPIC", "-pipe", "-fno-exceptions"]
-    source = Path(__file__).with_suffix(".cc")
+    command = host.own_library(Path(__file__).with_suffix(".cc"), library)
     build = None
     with contextlib.suppress(OSError):
-        build = subprocess.Popen(["g++", *flags, "-o", library, source], stderr=subprocess.DEVNULL)
+        build = subprocess.Popen(command, stderr=subprocess.DEVNULL)
     yield
     if build and build.wait() == 0:
         with contextlib.suppress(OSError):

@@ -80,3 +80,9 @@ def _quoted(data: bytes) -> str:
     return (
         '"' + "".join(chr(b) if 32 <= b < 127 and chr(b) not in '"\\?' else f"\\{b:03o}" for b in data) + '"'
     )
+
+
+def own_library(source: Path, output: Path) -> list[str]:
+    """The command for one of tlpool's C++ files, which are built at each start."""
+    flags = ["-std=c++17", "-Og", "-shared", "-fPIC", "-pipe", "-fno-exceptions"]
+    return ["g++", *flags, "-o", str(output), str(source)]

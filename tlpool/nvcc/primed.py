@@ -7,6 +7,7 @@ preprocessor must run again, and it needs no more of the headers than their macr
 from collections.abc import Sequence
 from pathlib import Path
 
+SOURCE = Path(__file__).with_suffix(".cc")
 CHANNEL = "TLPOOL_PRIMED_CHANNEL"
 # primed.cc knows these names.
 HEADERS = "headers.cu"
@@ -15,11 +16,6 @@ MACROS = "macros.h"
 KERNELS = "kernels.ii"
 # Opened after the fork, in its own working folder. An nvcc that is not stopped finds no such subfolder.
 PTX = "tlpool-batch-output/kernels.ptx"
-
-
-def build_library(output: Path) -> list[str]:
-    source = Path(__file__).with_suffix(".cc")
-    return ["g++", "-O1", "-shared", "-fPIC", "-pipe", "-fno-exceptions", "-o", str(output), str(source)]
 
 
 def read_headers(front_flags: Sequence[str], headers: Path) -> list[str]:

@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from tlpool.nvcc import merge, primed
+from tlpool.nvcc import host, merge, primed
 from tlpool.worker import system
 from tlpool.worker.output import Output
 from tlpool.worker.processes import Children, Mishap, tool_env
@@ -158,8 +158,9 @@ class Shelf:
                 nvcc.close()
 
     async def _build_library(self) -> None:
+        command = host.own_library(primed.SOURCE, self._library)
         with contextlib.suppress(OSError, Mishap):  # opening it then fails
-            await self._children.run(primed.build_library(self._library), self._scratch, START_SECONDS)
+            await self._children.run(command, self._scratch, START_SECONDS)
 
 
 async def _number(reply: socket.socket) -> int:
