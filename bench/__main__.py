@@ -42,7 +42,7 @@ with tempfile.TemporaryDirectory() as scratch:
         elif part == "recording":
             recording.recording(folder)
         elif part == "cache":
-            cache.cache(folder)
+            cache.cache(folder, options.runs)
         else:
             from bench import cluster
 

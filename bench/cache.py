@@ -5,6 +5,7 @@ It is timed with its notes, and then without them, as stock TileLang would have 
 """
 
 import hashlib
+import os
 import shutil
 import subprocess
 import sys
@@ -20,18 +21,20 @@ from tlpool.cache.store import Cache
 KERNELS = 10_000
 
 
-def cache(folder: Path, kernels: int = KERNELS) -> None:
+def cache(folder: Path, runs: int, kernels: int = KERNELS) -> None:
     sample, root = folder / "cache-sample", folder / "cache-large"
     _timed("warm", ROOT / "configs" / "sample.toml", "--cache-dir", sample)
     try:
         _multiply(sample, root, kernels)
         for writer in ("tlpool", "stock TileLang"):
-            listing, printed = _timed("cache", "ls", "--cache-dir", root)
-            if len(printed) != kernels + 3:  # with a heading, a blank line and the totals
-                raise RuntimeError(f"ls printed {len(printed):,} lines")
-            verifying, (verdict,) = _timed("cache", "verify", "--cache-dir", root)
-            print(f"as {writer} writes it, {printed[-1].partition(': ')[2]}")
-            print(f"  ls: {listing:.2f} s; verify: {verifying:.2f} s ({verdict.rpartition(': ')[2]})")
+            os.sync()  # or the disk is still busy with making it
+            print(f"as {writer} writes it")
+            for _ in range(runs):
+                listing, printed = _timed("cache", "ls", "--cache-dir", root)
+                if len(printed) != kernels + 3:  # with a heading, a blank line and the totals
+                    raise RuntimeError(f"ls printed {len(printed):,} lines")
+                verifying, (verdict,) = _timed("cache", "verify", "--cache-dir", root)
+                print(f"  ls: {listing:.2f} s; verify: {verifying:.2f} s. {verdict}")
             shutil.rmtree(root / notes.FOLDER, ignore_errors=True)
     finally:
         shutil.rmtree(root, ignore_errors=True)
