@@ -8,7 +8,7 @@ pytestmark = pytest.mark.slow
 def test_shared_answers_equal_z3s_own_and_a_repeat_needs_no_solver(tmp_path):
     stock.python(
         """
-        import ctypes, os, pathlib, pickle, random
+        import ctypes, os, pathlib, pickle, random, signal, time
         import tilelang
         from tilelang import tvm
         from tvm import tirx
@@ -45,13 +45,27 @@ def test_shared_answers_equal_z3s_own_and_a_repeat_needs_no_solver(tmp_path):
             assert os.wait()[1] == 0
             return pickle.loads(pathlib.Path("answer").read_bytes())
 
+        def interrupted():
+            signal.signal(signal.SIGINT, lambda *_: None)
+            signal.alarm(120)  # Z3's own handler can deadlock
+            target = os.getpid()
+            if not (sender := os.fork()):
+                while os.getppid() == target:
+                    os.kill(target, signal.SIGINT)
+                    time.sleep(0.0002)
+                os._exit(0)
+            answers = everything()
+            os.kill(sender, signal.SIGKILL)
+            os.waitpid(sender, 0)
+            return answers, made.value
+
         expected, text = everything(), ask(1, 5)[1].get_smtlib2()
         assert {True, False} == {answer for answers in expected for answer in answers}
         assert expected[::2] != expected[1::2]
         with proofs.installed_after(pathlib.Path.cwd()):
             pass
         made = ctypes.c_long.in_dll(ctypes.CDLL(str(*pathlib.Path.cwd().glob("*.so"))), "real_contexts")
-        answers, contexts = in_a_fork(lambda: (everything(), made.value))
+        answers, contexts = in_a_fork(interrupted)
         assert answers == expected and contexts > 24
         assert in_a_fork(lambda: (everything(), made.value)) == (expected, 0)
         assert ask(1, 5)[1].get_smtlib2() == text

@@ -6,6 +6,7 @@
 
 #include <dlfcn.h>
 #include <link.h>
+#include <signal.h>
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
@@ -81,6 +82,14 @@ struct Function {
 };
 Function functions[kMostFunctions];
 Native make_config, delete_config, make_context, delete_context, error_code;
+
+// Z3 catches SIGINT while it solves and gives up, and that answer would be remembered.
+void hold_interrupts(sigset_t* before) {
+  sigset_t held;
+  sigemptyset(&held);
+  sigaddset(&held, SIGINT);
+  pthread_sigmask(SIG_BLOCK, &held, before);
+}
 
 struct Object {
   Word real;
@@ -161,7 +170,10 @@ struct Context {
                                   : *next++;
         }
       }
+      sigset_t signals;
+      if (function.result == 'h') hold_interrupts(&signals);
       answer.value = function.native(real, v[0], v[1], v[2], v[3], v[4], v[5], v[6]);
+      if (function.result == 'h') pthread_sigmask(SIG_SETMASK, &signals, nullptr);
       if (function.result == 'o' || function.result == 'n') objects.items[made].real = answer.value;
       if (Word code = uint32_t(error_code(real, 0, 0, 0, 0, 0, 0, 0))) error = code, shares = false;
     }
