@@ -11,8 +11,8 @@ from tlpool.worker.cores import Cores, Meter, Stage
 SOURCE = '#include <tl_templates/cuda/gemm.h>\nextern "C" __global__ void k() {}'
 
 
-@pytest.mark.parametrize(("count", "kinds"), [(2, 12), (4, 3), (4, 8), (16, 24)])
-def test_nvcc_is_not_primed_in_vain_however_many_sets_of_flags(tmp_path, monkeypatch, count, kinds):
+def sweep(folder, monkeypatch, count, builds):
+    """Returns the nvccs that were primed, and the members of each run."""
     primes, runs = [], []
 
     async def start(nvcc, library):
@@ -28,18 +28,34 @@ def test_nvcc_is_not_primed_in_vain_however_many_sets_of_flags(tmp_path, monkeyp
     monkeypatch.setattr(primed.Shelf, "_build_library", lambda self: asyncio.sleep(0))
     monkeypatch.setattr(batches.Batches, "_run", run)
 
-    async def sweep():
+    async def everything():
         cores = Cores()
         cores.resize(count)
-        pooled = batches.Batches(cores, None, tmp_path)
+        pooled = batches.Batches(cores, None, folder)
 
-        async def job(number):
+        async def job(build):
             meter = Meter(cores, "here", 0, 60)
             async with meter.on_core(Stage.FRONT):
                 await asyncio.sleep(0.002)
-            await pooled.ptx(DeviceBuild(("nvcc", "--cubin", f"-DKIND={number % kinds}"), SOURCE), meter, 1)
+            await pooled.ptx(build, meter, 1)
 
-        await asyncio.wait_for(asyncio.gather(*map(job, range(96))), 60)
+        await asyncio.wait_for(asyncio.gather(*map(job, builds)), 60)
 
-    asyncio.run(sweep())
+    asyncio.run(everything())
+    return primes, runs
+
+
+@pytest.mark.parametrize(("count", "kinds"), [(2, 12), (4, 3), (4, 8), (16, 24)])
+def test_nvcc_is_not_primed_in_vain_however_many_sets_of_flags(tmp_path, monkeypatch, count, kinds):
+    builds = [DeviceBuild(("nvcc", "--cubin", f"-DKIND={number % kinds}"), SOURCE) for number in range(96)]
+    primes, runs = sweep(tmp_path, monkeypatch, count, builds)
     assert kinds <= len(primes) <= (kinds if kinds <= primed.MOST_KEPT else len(runs) + primed.MOST_KEPT)
+
+
+@pytest.mark.parametrize("count", [1, 2, 16])
+def test_kernels_with_strings_share_the_headers_and_no_run(tmp_path, monkeypatch, count):
+    sources = [SOURCE, SOURCE.replace("{}", "{ device_assert(1); }")] * 48
+    builds = [DeviceBuild(("nvcc", "--cubin"), source) for source in sources]
+    primes, runs = sweep(tmp_path, monkeypatch, count, builds)
+    assert len(primes) == 1
+    assert [len(run) for run in runs if any(member.unit.solitary for member in run)] == [1] * 48
