@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import signal
 from pathlib import Path
 
 import msgspec
@@ -116,6 +117,27 @@ def test_a_cache_large_enough_for_forks_is_listed_and_mended_alike(cache, monkey
     (cache / kernels[3].path / "host_kernel.cu").write_bytes(b"changed")
     assert "6 kernels: 1 moved aside" in run(cache, "verify", "--repair")
     assert held(cache, kernels) == paths(*kernels[:3], *kernels[4:])
+    assert not multiprocessing.active_children()
+
+
+@pytest.mark.parametrize("fault", ["killed", "refused"])
+def test_work_that_forks_cannot_do_is_done_by_the_caller(monkeypatch, fault):
+    caller, forks = os.getpid(), [os.fork] * 2
+
+    def fork():
+        if not forks:
+            raise BlockingIOError
+        return forks.pop()()
+
+    def work(number):
+        if number == 7 and os.getpid() != caller:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return number
+
+    monkeypatch.setattr(spread, "CHUNK", 2)
+    if fault == "refused":
+        monkeypatch.setattr(os, "fork", fork)
+    assert list(spread.in_forks(work, range(20))) == list(range(20))
     assert not multiprocessing.active_children()
 
 

@@ -42,7 +42,8 @@ def read(root: Path, path: str) -> Entry:
         return Entry(path, {f"kernel{PurePosixPath(path).suffix}": (root / path).read_bytes()})
     folder = root / path
     with os.scandir(folder) as found:  # it knows what is a file without asking again
-        return Entry(path, {file.name: (folder / file.name).read_bytes() for file in found if file.is_file()})
+        names = [file.name for file in found if file.is_file(follow_symlinks=False) or os.path.isfile(file)]
+    return Entry(path, {name: (folder / name).read_bytes() for name in names})
 
 
 def read_all(root: Path) -> list[Entry]:

@@ -15,7 +15,7 @@ class Flaw(NamedTuple):
 
 
 def verify(cache: Cache, items: Sequence[Item], repair: bool) -> Iterator[Flaw]:
-    def check(item: Item) -> Flaw | None:
+    def check(item: Item, repair: bool = False) -> Flaw | None:
         try:
             if (problem := inventory.examine(cache, item)[1]) is None:
                 return None
@@ -29,4 +29,7 @@ def verify(cache: Cache, items: Sequence[Item], repair: bool) -> Iterator[Flaw]:
             return Flaw(item, str(error))
         return Flaw(item, f"{message} Moved aside.", mended=True)
 
-    return filter(None, spread.in_forks(check, items))
+    for flaw in filter(None, spread.in_forks(check, items)):
+        # Moved here and not in a fork, so that an interrupt leaves no move unreported.
+        if confirmed := check(flaw.item, repair) if repair else flaw:
+            yield confirmed

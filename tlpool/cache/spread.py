@@ -1,12 +1,13 @@
 """Work on many entries at once."""
 
+import contextlib
 import multiprocessing
 import os
 import signal
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 CHUNK = 250
@@ -37,24 +38,34 @@ def in_forks(work: Callable[[_T], _R], tasks: Sequence[_T]) -> Iterator[_R]:
     def chunk(start: int) -> list[_R]:
         return [work(task) for task in tasks[start : start + CHUNK]]
 
-    starts = range(0, len(tasks), CHUNK)
-    if len(starts) < _PROCESSES:
-        yield from map(work, tasks)
-        return
+    starts, done = range(0, len(tasks), CHUNK), 0
+    if len(starts) >= _PROCESSES:
+        # Forks may be refused or killed. What they leave is done here, so `work` must bear repeating.
+        with contextlib.suppress(OSError, BrokenExecutor), _forks(chunk) as forks:
+            for results in forks.map(_do, starts):
+                yield from results
+                done += len(results)
+    yield from map(work, tasks[done:])
+
+
+@contextlib.contextmanager
+def _forks(chunk: Callable[[int], list[Any]]) -> Iterator[ProcessPoolExecutor]:
+    others = set(multiprocessing.active_children())
+    forks = ProcessPoolExecutor(_PROCESSES, multiprocessing.get_context("fork"), _adopt, (chunk,))
     try:
-        forks = ProcessPoolExecutor(_PROCESSES, multiprocessing.get_context("fork"), _adopt, (chunk,))
-    except OSError:  # no /dev/shm for its locks
-        yield from map(work, tasks)
-        return
-    with forks:
-        for results in forks.map(_do, starts):
-            yield from results
+        yield forks
+    finally:
+        forks.shutdown(cancel_futures=True)
+        for fork in set(multiprocessing.active_children()) - others:  # started before one was refused
+            fork.kill()
+            fork.join()
 
 
 def _adopt(chunk: Callable[[int], list[Any]]) -> None:
     global _adopted
     _adopted = chunk
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the caller's to handle
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # how the executor ends the rest when one has died
     threading.Thread(target=_end_with_caller, daemon=True).start()
 
 
