@@ -11,7 +11,7 @@ from tlpool.worker.cores import Cores, Meter, Stage
 SOURCE = '#include <tl_templates/cuda/gemm.h>\nextern "C" __global__ void k() {}'
 
 
-def sweep(folder, monkeypatch, count, builds):
+def sweep(folder, monkeypatch, count, builds, priorities=None, lowering=True):
     """Returns the nvccs that were primed, and the members of each run."""
     primes, runs = [], []
 
@@ -33,13 +33,14 @@ def sweep(folder, monkeypatch, count, builds):
         cores.resize(count)
         pooled = batches.Batches(cores, None, folder)
 
-        async def job(build):
-            meter = Meter(cores, "here", 0, 60)
-            async with meter.on_core(Stage.FRONT):
-                await asyncio.sleep(0.002)
+        async def job(build, priority):
+            meter = Meter(cores, "here", priority, 60)
+            if lowering:
+                async with meter.on_core(Stage.FRONT):
+                    await asyncio.sleep(0.002)
             await pooled.ptx(build, meter, 1)
 
-        await asyncio.wait_for(asyncio.gather(*map(job, builds)), 60)
+        await asyncio.wait_for(asyncio.gather(*map(job, builds, priorities or [0] * len(builds))), 60)
 
     asyncio.run(everything())
     return primes, runs
@@ -59,3 +60,9 @@ def test_kernels_with_strings_share_the_headers_and_no_run(tmp_path, monkeypatch
     primes, runs = sweep(tmp_path, monkeypatch, count, builds)
     assert len(primes) == 1
     assert [len(run) for run in runs if any(member.unit.solitary for member in run)] == [1] * 48
+
+
+def test_kernels_with_strings_go_by_priority_and_not_by_cost(tmp_path, monkeypatch):
+    build = DeviceBuild(("nvcc", "--cubin"), SOURCE.replace("{}", "{ device_assert(1); }"))
+    _, runs = sweep(tmp_path, monkeypatch, 1, [build] * 4, priorities=[0, 0, 0, 9], lowering=False)
+    assert [run[0].meter.priority for run in runs] == [9, 0, 0, 0]

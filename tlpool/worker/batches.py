@@ -121,6 +121,7 @@ class Batches:
             due = (
                 cost >= self._full_cost(members[0].key)
                 or self._primes_early(members)
+                or (members[0].unit.solitary and self._shelf.find(members[0].key, [members[0].unit]))
                 or len(members) >= FULL_COUNT
                 or time.monotonic() - members[0].since > MAX_WAIT_SECONDS
                 or not (self._cores.front_waits(priority, self._rank) or self._cores.lowering())
@@ -146,7 +147,9 @@ class Batches:
                 share = max(share, self._fixed_seconds(key) / NVCC_SHARE / 2)
         parts = max(1, round(cost / max(share, 1e-6)), len(members) // (FULL_COUNT * 3 // 2) + 1)
         members.sort(key=lambda member: -member.cost)
-        taken = members[:1] if members and members[0].unit.solitary else members[::parts]
+        taken = members[::parts]
+        if members and members[0].unit.solitary:
+            taken = [max(members, key=lambda member: member.meter.priority)]
         self._groups[group] = sorted(set(members) - set(taken), key=lambda member: member.since)
         if not self._groups[group]:
             del self._groups[group]
