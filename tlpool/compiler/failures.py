@@ -16,7 +16,8 @@ def explain(error: BaseException) -> str:
     frames = [
         frame
         for frame in traceback.extract_tb(error.__traceback__)
-        if frame.filename.endswith((".py", ">")) and not frame.filename.startswith((_OURS, "<frozen"))
+        if frame.filename.endswith((".py", ">"))
+        and not frame.filename.startswith(("<unknown>", _OURS, "<frozen"))
     ]
     # The user's own frames say the most, and TileLang's only say how it got there.
     users = [frame for frame in frames if f"{os.sep}tilelang{os.sep}" not in frame.filename]
