@@ -62,7 +62,7 @@ def local(tmp_path_factory):
         futures["nvcc flags"] = submit(pool, job("add", 8), {"NVCC_APPEND_FLAGS": "-include absent.h"})
         futures["unfit"] = submit(pool, job("on_cpu"), {"TILELANG_DEFAULT_TARGET": "cuda"}, "cpu")
         done = {name: future.result() for name, future in futures.items()}
-        done["hurried"] = submit(pool, job("add", 7), {"TILELANG_COMPILE_TIMEOUT_SECONDS": "0.2"}).result()
+        done["hurried"] = submit(pool, job("add", 7), {"TILELANG_COMPILE_TIMEOUT_SECONDS": "0.002"}).result()
 
         entry = done["unset"].artifacts[0].path
         moved = second / entry.relative_to(first)
@@ -156,7 +156,7 @@ def test_diagnostics_arrive_in_the_jobs_log(local, name):
 @slow
 def test_the_compile_timeout_stops_nvcc(local):
     assert local["hurried"].status == "timeout"
-    assert "over 0.2 s, which is what TILELANG_COMPILE_TIMEOUT_SECONDS allows" in local["hurried"].error
+    assert "over 0.002 s, which is what TILELANG_COMPILE_TIMEOUT_SECONDS allows" in local["hurried"].error
 
 
 @slow
