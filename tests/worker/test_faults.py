@@ -1,5 +1,6 @@
 """Whatever a job does costs that job at most, and leaves no process."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -8,6 +9,7 @@ import tempfile
 from concurrent.futures import CancelledError, wait
 from pathlib import Path
 
+import psutil
 import pytest
 
 import tlpool
@@ -145,18 +147,53 @@ def test_a_job_that_keeps_killing_its_worker_takes_no_others(cache):
     assert [result.status for result in report.results] == ["built", "crashed", "built"]
 
 
+def warming(scratch, name, *args):
+    """It ignores SIGCHLD, as a Ray actor may, so a killed worker's exit status reads 0."""
+    job = f"tlpool.Job('{stock.KERNELS}/hostile.py:{name}', {args})"
+    ignore = "signal.signal(signal.SIGCHLD, signal.SIG_IGN)"
+    code = f"import signal, tlpool; {ignore}; tlpool.Pool('cpu').warm({job})"
+    return {"args": [sys.executable, "-c", code], "env": {**os.environ, "TMPDIR": str(scratch)}}
+
+
+@contextlib.contextmanager
+def hanging_caller(scratch, folder):
+    """A program whose job hangs. It is killed at the end."""
+    with subprocess.Popen(**warming(scratch, "hangs_in_c", f"{folder}/started")) as caller:
+        try:
+            processes.until((folder / "started").exists)
+            yield caller
+        finally:
+            caller.kill()
+
+
 @pytest.mark.parametrize("worker_too", [False, True])
 def test_killing_the_caller_leaves_no_process_and_no_scratch(tmp_path, worker_too):
     scratch = Path(tempfile.mkdtemp(dir=tmp_path))
-    job = f"tlpool.Job('{stock.KERNELS}/hostile.py:hangs_in_c', ['{tmp_path}/started'])"
-    code = f"import tlpool; tlpool.Pool('cpu').warm({job})"
-    caller = subprocess.Popen([sys.executable, "-c", code], env={**os.environ, "TMPDIR": str(scratch)})
-    processes.until((tmp_path / "started").exists)
-    if worker_too:
-        (worker,) = processes.running("main")
-        caller.send_signal(signal.SIGSTOP)  # so that neither can clean up after the other
-        worker.kill()
-    caller.send_signal(signal.SIGKILL)
-    caller.wait()
+    with hanging_caller(scratch, tmp_path) as caller:
+        if worker_too:
+            (worker,) = processes.running("main")
+            caller.send_signal(signal.SIGSTOP)  # so that neither can clean up after the other
+            worker.kill()
     processes.assert_none_left()
     assert not list(scratch.iterdir())
+
+
+@pytest.mark.parametrize("survivor", ["caller", "warm parent", "nobody"])
+def test_a_detached_process_is_ended_though_its_ancestors_have_died(tmp_path, survivor):
+    with hanging_caller(tmp_path, tmp_path) as running:
+        (detached,) = [p for p in processes.ours() if p.name() == "sleep" and os.getsid(p.pid) == p.pid]
+        child, _, warm, worker, caller = detached.parents()[:5]
+        caller.suspend()
+        worker.suspend()
+        processes.until(lambda: caller.status() == worker.status() == psutil.STATUS_STOPPED)
+        child.kill()
+        processes.until(lambda: detached.parent() == worker)
+        if survivor != "warm parent":
+            warm.kill()
+        worker.kill()
+        if survivor == "caller":
+            caller.resume()
+        elif survivor == "nobody":
+            running.kill()
+            subprocess.run(**warming(tmp_path, "raises"), check=True)
+        processes.until(lambda: detached not in processes.ours(), 30)

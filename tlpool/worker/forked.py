@@ -228,7 +228,7 @@ def main() -> None:
         if not isinstance(error, BrokenPipeError):
             process.fail(error)
     # The worker hangs up on a warm parent only by dying, and its owner may have died with it.
-    system.kill_session(os.getsid(0))
+    system.kill_remains(scratch, os.getsid(0))
     shutil.rmtree(scratch, ignore_errors=True)
     os._exit(0)
 

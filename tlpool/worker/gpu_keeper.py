@@ -190,14 +190,14 @@ def main() -> None:
         TILELANG_CACHE_DIR=str(scratch / "cache"),  # for what the user's module or reference compiles
         TILELANG_DISABLE_CACHE="0",
     )
-    try:
-        with system.owning(scratch):
+    with system.owning(scratch):
+        try:
             if _COLD in arguments[3:] or _import_tilelang(owner, scratch):
                 owner.channel.set_inheritable(False)
                 _serve(owner, scratch)
             os.execv(sys.executable, [*sys.orig_argv, _COLD])
-    except (EOFError, ConnectionError):
-        _leave(scratch)
+        except (EOFError, ConnectionError):
+            _leave(scratch)
 
 
 if __name__ == "__main__":

@@ -21,11 +21,12 @@ class WorkerHandle:
         self._channel.settimeout(limits.silence_seconds())
         self._scratch, self._lock = system.new_scratch()
         self._closing = threading.Lock()
+        path = os.pathsep.join(map(os.path.abspath, sys.path))
         with theirs:
             # Its own session: Ctrl-C is the caller's to handle, and the session's id finds all that is ours.
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", program, str(theirs.fileno()), self._scratch, *arguments],
-                env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+                env={**os.environ, "PYTHONPATH": path, system.MARK: self._scratch.name},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
@@ -53,7 +54,9 @@ class WorkerHandle:
             self._hang_up()
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._process.wait(1.5)
-            system.kill_session(self._process.pid)  # finds nothing unless the worker was killed or frozen
+            # Unless it has cleaned up. Where SIGCHLD is ignored, the status of a killed one reads 0 too.
+            if self._process.returncode != 0 or self._scratch.exists():
+                system.kill_remains(self._scratch, self._process.pid)
             self._process.wait()
             self._channel.close()
             shutil.rmtree(self._scratch, ignore_errors=True)

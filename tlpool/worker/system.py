@@ -21,6 +21,9 @@ _SCRATCH_PREFIX = f"tlpool-worker-{Path('/proc/sys/kernel/random/boot_id').read_
 # In a scratch path. TileLang reads a cache's as a list, and nvcc puts its files' names through a shell.
 _UNUSABLE = frozenset(':"$`\\')
 
+# Names a worker's scratch folder in all that it starts: a daemon has neither its session nor its ancestry.
+MARK = "TLPOOL_WORKER"
+
 _libc = ctypes.CDLL(None)
 
 
@@ -57,16 +60,16 @@ def kill(pid: int, number: int = signal.SIGKILL) -> None:
         os.kill(pid, number)
 
 
-def kill_session(session: int) -> None:
-    """Kill every other process of a session, and their descendants, until none is left."""
+def kill_remains(scratch: Path, session: int | None = None) -> None:
+    """Kill every other process with a worker's session or mark, and their descendants, until none is left."""
     for _ in range(100):
         found = []
-        for pid in psutil.pids():
+        for pid in set(psutil.pids()) - {os.getpid()}:
             with contextlib.suppress(OSError, psutil.Error):
-                if pid != os.getpid() and os.getsid(pid) == session:
-                    process = psutil.Process(pid)
-                    if process.status() != psutil.STATUS_ZOMBIE:
-                        found += [process, *process.children(recursive=True)]
+                process = psutil.Process(pid)
+                ours = os.getsid(pid) == session or process.environ().get(MARK) == scratch.name
+                if ours and process.status() != psutil.STATUS_ZOMBIE:
+                    found += [process, *process.children(recursive=True)]
         if not found:
             return
         for process in found:
@@ -111,13 +114,14 @@ def new_scratch() -> tuple[Path, IO[str]]:
 
 @contextlib.contextmanager
 def owning(scratch: Path) -> Iterator[None]:
-    """Hold a scratch folder and remove it afterwards. Also clears those whose owners were killed."""
+    """Hold a scratch folder and remove it afterwards. Also clears up after workers that were killed."""
     with _lock(scratch, fcntl.LOCK_SH):
         try:
             for other in set(scratch.parent.glob(f"{_SCRATCH_PREFIX}*")) - {scratch}:
                 with contextlib.suppress(OSError):
                     if other.lstat().st_uid == os.getuid():
                         with _lock(other, fcntl.LOCK_EX | fcntl.LOCK_NB):
+                            kill_remains(other)
                             shutil.rmtree(other)
             yield
         finally:
