@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from html import escape
 
 from tlpool.results import Report, Span, Tuned, config_text, failures_by_cause
-from tlpool.wording import counted, tally
 
 MAX_BARS = 20_000
 MAX_ROWS = 20
@@ -36,7 +35,7 @@ _LEFT, _WIDTH, _LANE = 110, 870, 16
 
 
 def render(report: Report) -> str:
-    summary = f"{counted(len(report.results), 'job')} in {report.seconds:.1f} s: {tally(report.counts)}."
+    summary = f"{report}."
     tunings = [part for result in report.results if isinstance(result, Tuned) for part in _tuning(result)]
     rest = (*_failures(report), *_timeline(report), *_slowest(report))
     return document("tlpool report", f"<p>{summary}</p>", *tunings, *rest)

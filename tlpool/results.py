@@ -169,7 +169,8 @@ class Report:
         return all(result.ok for result in self.results)
 
     def __str__(self) -> str:
-        outcome = tally(self.counts) or "none started"
+        rest = [result for result in self.results if not (isinstance(result, Tuned) and result.ok)]
+        outcome = tally({"tuned": len(self.results) - len(rest), **Report(rest).counts}) or "none started"
         return f"{counted(len(self.results), 'job')} in {self.seconds:.1f} s: {outcome}"
 
     def raise_for_failures(self) -> None:

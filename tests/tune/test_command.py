@@ -67,6 +67,7 @@ def test_a_killed_sweep_leaves_nothing_and_resumes(tmp_path):
     printed, progress = resumed.communicate(timeout=600)
     assert resumed.returncode == 0, progress
     assert "winner" in printed and "tag=1, work=100" in printed and "wrong: Output 0 differs" in printed
+    assert printed.endswith(" s: 1 tuned\n")
     (result,) = json.loads((tmp_path / "out.json").read_text())["results"]
     assert result["config"] == {"tag": 1, "work": 100} and result["latency_ms"] > 0
     assert [trial["status"] for trial in result["trials"]] == ["ok", "ok", "wrong"]
