@@ -30,9 +30,9 @@ def raises():
 def hangs_in_c(marker=None):
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     subprocess.Popen(["sleep", "600"])
-    subprocess.Popen(["sleep", "600"], start_new_session=True)
+    detached = subprocess.Popen(["sleep", "600"], start_new_session=True)
     if marker:
-        Path(marker).touch()
+        Path(marker).write_text(str(detached.pid))
     ctypes.PyDLL(None).sleep(600)  # holds the GIL
     ctypes.PyDLL(None).sleep(600)  # asking for the stack ends the first sleep
 

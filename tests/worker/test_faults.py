@@ -181,7 +181,7 @@ def test_killing_the_caller_leaves_no_process_and_no_scratch(tmp_path, worker_to
 @pytest.mark.parametrize("survivor", ["caller", "warm parent", "nobody"])
 def test_a_detached_process_is_ended_though_its_ancestors_have_died(tmp_path, survivor):
     with hanging_caller(tmp_path, tmp_path) as running:
-        (detached,) = [p for p in processes.ours() if p.name() == "sleep" and os.getsid(p.pid) == p.pid]
+        detached = psutil.Process(int(processes.until((tmp_path / "started").read_text)))
         child, _, warm, worker, caller = detached.parents()[:5]
         caller.suspend()
         worker.suspend()

@@ -2,12 +2,14 @@
 
 import asyncio
 import contextlib
+import fcntl
 import os
 import signal
 import subprocess
 import sys
 import tempfile
 import types
+from pathlib import Path
 
 import psutil
 import pytest
@@ -130,6 +132,37 @@ def test_scratch_that_nobody_holds_is_cleared_even_if_its_worker_never_started(t
     (of_another_machine := tmp_path / "tlpool-worker-0000000g-scratch").mkdir()
     with lock, our_lock, system.owning(ours):
         assert set(tmp_path.iterdir()) == {held, ours, of_another_machine}
+
+
+def test_a_new_scratch_whose_lock_was_replaced_while_it_waited_is_given_up(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    flock, contested = fcntl.flock, []
+
+    def after_two_rivals(lock, kind):
+        if not contested:
+            contested.append(Path(lock.name))
+            contested[0].unlink()
+            contested[0].touch()
+        flock(lock, kind)
+
+    monkeypatch.setattr(fcntl, "flock", after_two_rivals)
+    (first, first_lock), (second, second_lock) = system.new_scratch(), system.new_scratch()
+    with first_lock, second_lock, system.owning(second):
+        assert set(tmp_path.iterdir()) == {first, second}
+
+
+def test_remains_are_found_by_mark_and_ancestry_and_another_workers_are_spared(tmp_path):
+    def start(mark):
+        command = ["sh", "-c", "env -i setsid sh -c 'echo $$; exec sleep 60' & wait"]
+        return subprocess.Popen(command, env={**os.environ, system.MARK: mark}, stdout=subprocess.PIPE)
+
+    ours, theirs = tmp_path / f"{os.getpid()}", tmp_path / f"{os.getpid()}0"
+    with start(ours.name) as marked, start(theirs.name) as other:
+        _, spared = (psutil.Process(int(shell.stdout.readline())) for shell in (marked, other))
+        system.kill_remains(ours)
+        marked.communicate(timeout=30)  # the unmarked sleep holds the pipe too
+        assert other.poll() is None and spared.status() != psutil.STATUS_ZOMBIE
+        system.kill_remains(theirs)
 
 
 def test_a_frozen_worker_ends_when_its_owner_is_killed(tmp_path):

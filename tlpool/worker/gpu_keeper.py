@@ -198,6 +198,8 @@ def main() -> None:
             os.execv(sys.executable, [*sys.orig_argv, _COLD])
         except (EOFError, ConnectionError):
             _leave(scratch)
+        finally:
+            _kill_descendants()  # the owner takes a removed scratch folder to mean that this is done
 
 
 if __name__ == "__main__":

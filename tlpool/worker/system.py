@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import tempfile
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -63,18 +64,20 @@ def kill(pid: int, number: int = signal.SIGKILL) -> None:
 def kill_remains(scratch: Path, session: int | None = None) -> None:
     """Kill every other process with a worker's session or mark, and their descendants, until none is left."""
     for _ in range(100):
-        found = []
+        found: list[int] = []
+        below: dict[int, list[int]] = defaultdict(list)
         for pid in set(psutil.pids()) - {os.getpid()}:
             with contextlib.suppress(OSError, psutil.Error):
                 process = psutil.Process(pid)
-                ours = os.getsid(pid) == session or process.environ().get(MARK) == scratch.name
-                if ours and process.status() != psutil.STATUS_ZOMBIE:
-                    found += [process, *process.children(recursive=True)]
+                if process.status() != psutil.STATUS_ZOMBIE:
+                    below[process.ppid()].append(pid)
+                    if os.getsid(pid) == session or process.environ().get(MARK) == scratch.name:
+                        found.append(pid)
         if not found:
             return
-        for process in found:
-            if process.pid != os.getpid():
-                kill(process.pid)
+        while found:
+            kill(pid := found.pop())
+            found += below.pop(pid, ())
 
 
 @contextlib.contextmanager
@@ -132,6 +135,8 @@ def _lock(scratch: Path, kind: int) -> IO[str]:
     with contextlib.ExitStack() as on_failure:
         lock = on_failure.enter_context((scratch / "lock").open("a+"))
         fcntl.flock(lock, kind)
-        (scratch / "lock").stat()  # whoever held it before may have cleared the folder
+        # Whoever held it before may have cleared the folder, and a third may have made a new lock since.
+        if not os.path.samestat(os.fstat(lock.fileno()), (scratch / "lock").stat()):
+            raise FileNotFoundError(lock.name)
         on_failure.pop_all()
     return lock
