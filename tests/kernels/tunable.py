@@ -1,5 +1,9 @@
 """Kernels to tune on the `cpu` type, with configs that go wrong in each way, and their references."""
 
+import os
+import time
+from pathlib import Path
+
 import tilelang
 import tilelang.language as T
 import torch
@@ -43,8 +47,17 @@ def program(n, work, vice=None, tag=0, factor=2.0):
     return double
 
 
+def wait_for_launch(tag):
+    """Configs are measured as they become ready, so one that must come second is held back."""
+    ends = time.monotonic() + 120
+    while tag is not None and str(tag) not in Path(os.environ["LAUNCH_LOG"]).read_text().split():
+        assert time.monotonic() < ends, f"{tag} was never launched"
+        time.sleep(0.05)
+
+
 @tilelang.jit(out_idx=[-1])
-def double(n, work=0, vice=None, tag=0, unused=None):
+def double(n, work=0, vice=None, tag=0, unused=None, after=None):
+    wait_for_launch(after)
     return program(n, work, vice, tag)
 
 
@@ -65,9 +78,10 @@ def tuned(n, work=0, vice=None):
     return program(n, work, vice)
 
 
-@tilelang.autotune(configs=[{"work": 100}, {"work": 0, "vice": "hang"}])
+@tilelang.autotune(configs=[{"work": 100}, {"work": 0, "vice": "hang", "after": 0}])
 @tilelang.jit(out_idx=[-1])
-def tuned_slowly(n, work=0, vice=None):
+def tuned_slowly(n, work=0, vice=None, after=None):
+    wait_for_launch(after)
     return program(n, work, vice)
 
 

@@ -25,7 +25,7 @@ def test_bad_configs_cost_only_themselves_and_the_stock_call_hits(cache):
     ]
     configs = [config for config, _ in expected]
     with tlpool.Pool(cache_dir=cache) as pool:
-        pool.warm([Job(f"{FILE}:double", (N,), config) for config in configs])  # so that they come in order
+        pool.warm([Job(f"{FILE}:double", (N,), config) for config in configs])  # good and bad then mingle
         tuned = pool.tune(Job(f"{FILE}:tuned", (N,)), configs, reference=f"{FILE}:doubled", trial_timeout=2)
     trials = [next(trial for trial in tuned.trials if trial.config == config) for config in configs]
     print(tuned.card, *trials, *tuned.notes, sep="\n")

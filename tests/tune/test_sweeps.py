@@ -94,10 +94,14 @@ def ran(tmp_path_factory):
         other_reference = search(job("double", 256), CONFIGS[8:9], lambda x: x * 3)
         sweep("second", {"resumed": CASES["hostile"], "extended": longer, "edited": mine})
 
-        pair = [{"tag": 12, "vice": "poisons", "work": 900}, {"tag": 13, "vice": "victim", "work": 5000}]
-        pool.warm([job("double", 256, **config) for config in pair])  # so that they come in order
+        poisoner = {"tag": 12, "vice": "poisons", "work": 900}
+        victim = {"tag": 13, "vice": "victim", "work": 5000, "after": 12}
+        pool.warm([job("double", 256, **poisoner)])  # the victim holds a core while it waits
+        # In a sweep of their own, since any other crash would replace the poisoned process.
+        sweep("poisoned", {"victim": search(job("double", 256), [poisoner, victim])})
+
         flaky = search(job("double", 256), [FLAKY, CONFIGS[0]], DOUBLED)
-        sweep("third", {"victim": search(job("double", 256), pair), "flaky": flaky, "other": other_reference})
+        sweep("third", {"flaky": flaky, "other": other_reference})
 
         log.write_text("")
         results["fresh"] = pool.tune(job("double", 256), CONFIGS[8:10], reference=DOUBLED, fresh=True)
@@ -107,7 +111,8 @@ def ran(tmp_path_factory):
         def spend_the_budget(job, trial):
             tuning._ends = 0
 
-        pool.warm([job("tuned_slowly", 64)])
+        log.write_text("")
+        pool.warm([job("tuned_slowly", 64, work=100)])
         slow = [search(job("tuned_slowly", 64))]
         tuning = Tuning(intake_of(pool), gpus.resolve("cpu"), slow, Limits(budget=900), spend_the_budget)
         (results["partial"],) = tuning.run()
@@ -142,7 +147,7 @@ def test_a_clear_loser_is_dropped_early_and_a_finalist_is_timed_again(ran):
 def test_a_config_is_blamed_only_if_it_fails_in_a_fresh_process(ran):
     assert [trial.status for trial in ran.results["victim"].trials] == ["ok", "ok"]
     victim = ran.results["victim"].trials[1]
-    assert ran.launches["third"][13] == 1 + 1 + victim.launches  # the crash, then the check and the timing
+    assert ran.launches["poisoned"][13] == 1 + 1 + victim.launches  # the crash, the check and the timing
 
 
 def test_a_finalist_that_crashes_only_now_and_then_does_not_win(ran):
