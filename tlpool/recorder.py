@@ -10,6 +10,7 @@ from tlpool import recording, session
 from tlpool.compiler import attach
 from tlpool.errors import SetupError
 from tlpool.session import Kind
+from tlpool.wording import counted
 
 log = logging.getLogger("tlpool")
 
@@ -32,13 +33,26 @@ def record(path: str | os.PathLike[str]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def appending(path: Path) -> Iterator[None]:
-    """Refuses a bad file before the program runs, and leaves no empty recording after it."""
-    writer = recording.Writer(path.absolute())
-    writer.prepare()
+    """Refuses a bad file before the program runs, mends a damaged one, and leaves no empty one."""
+    file = path.absolute()  # the program may change directory
+    writer = recording.Writer(file)
+    lost = writer.prepare()
     try:
         yield
     finally:
         writer.remove_if_empty()
+        if lost and file.exists():
+            log.warning(f"{path} was damaged, and had lost {counted(lost, 'kernel')}. {_outlook(writer)}")
+
+
+def _outlook(writer: recording.Writer) -> str:
+    """Only the number of the lost kernels is known, and not which they were."""
+    if still := writer.lost():
+        return (
+            f"It still lacks {still:,}. Record into it each program that it held, "
+            "or remove it and start again."
+        )
+    return "This run added as many. If it held another program too, record that one again as well."
 
 
 @contextlib.contextmanager

@@ -4,12 +4,12 @@
     then for each kernel:    mark: 4 bytes   size: u32   CRC-32: u32   a `Kernel` as MessagePack
 
 A writer that is killed leaves part of a record, and the mark finds the next whole one. The count
-tells a file that was cut between two records from a complete one.
+tells a file that was cut between two records from a complete one. It never falls, so a file that has
+lost kernels says so until as many have been recorded into it again.
 """
 
 import contextlib
 import fcntl
-import logging
 import os
 import re
 import stat
@@ -39,8 +39,6 @@ _MARK = b"\xf7tl\x01"
 _FRAME = struct.Struct("<4sII")
 _MAX_BAD_RECORDS = 1000
 _ENTRY = re.compile(r"\w[\w.-]*/\w[\w.-]*/kernels/([0-9a-f]{64})")
-
-log = logging.getLogger("tlpool")
 
 
 class Kernel(msgspec.Struct, frozen=True):
@@ -73,26 +71,32 @@ def is_recording(path: Path) -> bool:
     return path.suffix.lower() == SUFFIX
 
 
-def read(path: Path, wanted: Sequence[Profile] = (), *, whole: bool = False) -> list[Kernel]:
+def read(path: Path, wanted: Sequence[Profile] = ()) -> list[Kernel]:
     """Each kernel once. `wanted` picks among the recorded GPU types, and may name no other."""
+    kernels, damage = salvage(path, wanted)
+    if damage:
+        raise SetupError(damage)
+    return kernels
+
+
+def salvage(path: Path, wanted: Sequence[Profile] = ()) -> tuple[list[Kernel], str | None]:
+    """As `read`, but a damaged file gives its whole records, and what to tell the user."""
     with errors_named(path), path.open("rb") as file:
+        with contextlib.suppress(OSError):  # a file system with no locks has no writers either
+            fcntl.flock(file, fcntl.LOCK_SH)  # or a record that is being written would pass for damage
         count = _read_header(path, file)
         data = _read_rest(path, file)
-    found, used = [], 0
-    for kernel, size in _records(path, data):
-        found.append(kernel)
-        used += size
+    records = list(_records(path, data))
+    found = [kernel for kernel, _ in records]
     if not found:
         state = "is cut short or damaged, and holds no whole kernel" if count or data else "holds no kernels"
         raise SetupError(f"{path}: the recording {state}. Record it again.")
-    if len(found) < count or used < len(data):
-        if whole:
-            raise SetupError(
-                f"{path} is cut short or damaged, so not all of its kernels are known. Record it again."
-            )
-        log.warning(
-            f"{path} is cut short or damaged. Using its {len(found):,} whole records; "
-            "record the program again to add what was lost."
+    damage = None
+    if len(found) < count or sum(span.stop - span.start for _, span in records) < len(data):
+        share = f": it has {len(found):,} of {count:,}" * (len(found) < count)
+        damage = (
+            f"{path} is cut short or damaged, so not all of its kernels are known{share}. "
+            "Record the program into it again."
         )
     types = _gpu_types(path, [kernel.gpu for kernel in found], wanted)
     kernels: dict[tuple[str, str], Kernel] = {}
@@ -101,7 +105,7 @@ def read(path: Path, wanted: Sequence[Profile] = (), *, whole: bool = False) -> 
             place = gpu.name, kernel.request.key
             if place not in kernels or kernel.request.callbacks:
                 kernels[place] = msgspec.structs.replace(kernel, gpu=gpu)
-    return list(kernels.values())
+    return list(kernels.values()), damage
 
 
 class Writer:
@@ -109,32 +113,60 @@ class Writer:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._known: set[object] = set()
-        self._read_up_to = _START
+        self._forget()
 
-    def prepare(self) -> None:
-        """Make the file, or check that it is a recording which can take more."""
-        with self._locked():
-            pass
+    def prepare(self) -> int:
+        """Make the file, or drop what is not whole from it. Returns how many kernels it has lost."""
+        with self._locked() as (file, count):
+            data = _read_rest(self._path, file)
+            spans = [span for _, span in _records(self._path, data)]
+            starts, stops = [*(s.start for s in spans), len(data)], [0, *(s.stop for s in spans)]
+            if gaps := [(stop, start) for stop, start in zip(stops, starts, strict=True) if stop < start]:
+                # A writer that was killed in mid-record had not counted it yet.
+                torn = any(data.startswith(_MARK[:1], at) for at, _ in gaps)
+                count = max(count, len(spans) + torn)
+                # In this order, the count tells of whatever a kill between the steps would lose.
+                _write_count(file, count)
+                file.truncate(file.seek(_START + gaps[0][0]))
+                file.writelines(data[span] for span in spans if span.start > gaps[0][0])
+            return max(count - len(spans), 0)
+
+    def lost(self) -> int:
+        """How many of the kernels that the file once had are still to be made up for."""
+        with self._locked() as (file, count):
+            self._catch_up(file)
+            return max(count - self._whole, 0)
 
     def add(self, kernel: Kernel) -> None:
         with self._locked() as (file, count):
-            file.seek(self._read_up_to)
-            others = _read_rest(self._path, file)
-            self._known.update(other.identity() for other, _ in _records(self._path, others))
+            self._catch_up(file)
             if kernel.identity() not in self._known:
                 body = msgspec.msgpack.encode(kernel)
-                file.seek(0, os.SEEK_END)
                 file.write(_FRAME.pack(_MARK, len(body), zlib.crc32(body)) + body)
-                file.seek(len(_FIRST_LINE))
-                file.write(_COUNT.pack(min(count + 1, 2**32 - 1)))
+                _write_count(file, max(count, self._whole + 1))
                 self._known.add(kernel.identity())
-            self._read_up_to = file.seek(0, os.SEEK_END)
+                self._whole += 1
+                self._read_up_to = file.seek(0, os.SEEK_END)
 
     def remove_if_empty(self) -> None:
         with contextlib.suppress(OSError):
             if self._path.stat().st_size == _START:
                 self._path.unlink()
+
+    def _forget(self) -> None:
+        self._known: set[object] = set()
+        self._whole = 0
+        self._read_up_to = _START
+
+    def _catch_up(self, file: BinaryIO) -> None:
+        """Read what others have added, which leaves the file at its end."""
+        if os.fstat(file.fileno()).st_size < self._read_up_to:  # it was cut, or another run has mended it
+            self._forget()
+        file.seek(self._read_up_to)
+        others = [other.identity() for other, _ in _records(self._path, _read_rest(self._path, file))]
+        self._known.update(others)
+        self._whole += len(others)
+        self._read_up_to = file.tell()
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[tuple[BinaryIO, int]]:
@@ -145,7 +177,7 @@ class Writer:
                 fcntl.flock(file, fcntl.LOCK_EX)
                 try:
                     if not os.fstat(file.fileno()).st_size:
-                        self._known, self._read_up_to = set(), _START
+                        self._forget()
                         file.write(_FIRST_LINE + _COUNT.pack(0))
                         file.seek(0)
                     yield file, _read_header(self._path, file)
@@ -168,23 +200,31 @@ def _read_header(path: Path, file: BinaryIO) -> int:
     raise SetupError(f"{path}: the file is not a tlpool recording.")
 
 
+def _write_count(file: BinaryIO, count: int) -> None:
+    file.seek(len(_FIRST_LINE))
+    file.write(_COUNT.pack(count))
+    file.flush()
+
+
 def _read_rest(path: Path, file: BinaryIO) -> bytes:
     if os.fstat(file.fileno()).st_size > MAX_BYTES:
         raise SetupError(f"{path}: the recording is larger than the limit of {MAX_BYTES >> 30} GiB.")
     return file.read()
 
 
-def _records(path: Path, data: bytes) -> Iterator[tuple[Kernel, int]]:
-    """Each whole record, with the bytes that it takes."""
+def _records(path: Path, data: bytes) -> Iterator[tuple[Kernel, slice]]:
+    """Each whole record, with its place in the data."""
     at = bad = 0
     while 0 <= (at := data.find(_MARK, at)) <= len(data) - _FRAME.size:
         _, size, checksum = _FRAME.unpack_from(data, at)
         body = memoryview(data)[at + _FRAME.size : at + _FRAME.size + size]
         if size and len(body) == size and zlib.crc32(body) == checksum:
-            yield _decode(path, body), _FRAME.size + size
+            yield _decode(path, body), slice(at, at + _FRAME.size + size)
             at += _FRAME.size + size
         elif (bad := bad + 1) > _MAX_BAD_RECORDS:
-            raise SetupError(f"{path}: over {_MAX_BAD_RECORDS:,} records are damaged. Record it again.")
+            raise SetupError(
+                f"{path}: over {_MAX_BAD_RECORDS:,} records are damaged. Remove it, and record it again."
+            )
         else:
             at += 1
 

@@ -1,7 +1,7 @@
 """The files that `warm` and `check` take, sweeps and recordings, as jobs by GPU type."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tlpool import gpus, jobs, recording, sweep
@@ -17,11 +17,17 @@ class Batch:
     jobs: Sequence[Job]
     gpu: Profile
     timeout: float | None = None
+    lost: Result | None = None  # a failure that stands for what a damaged recording no longer holds
+
+
+class _Lost(Job):
+    def __str__(self) -> str:
+        return f"the rest of {self.kernel.name}"
 
 
 def read(paths: Sequence[Path], flagged: Sequence[Profile]) -> list[Batch]:
     """All bad input is refused here, before any work starts."""
-    recordings = {path: recording.read(path, flagged) for path in paths if recording.is_recording(path)}
+    recordings = {path: recording.salvage(path, flagged) for path in paths if recording.is_recording(path)}
     sweeps = [sweep.read(path) for path in paths if path not in recordings]
     types = [gpus.distinct(flagged or each.profiles() or [gpus.default()]) for each in sweeps]
     jobs.check_count(sum(each.size() * len(its) for each, its in zip(sweeps, types, strict=True)))
@@ -30,11 +36,19 @@ def read(paths: Sequence[Path], flagged: Sequence[Profile]) -> list[Batch]:
     for each, its in zip(sweeps, types, strict=True):
         listed = each.jobs()
         batches += [Batch(listed, gpu, each.timeout) for gpu in its]
-    for path, kernels in recordings.items():
+    for path, (kernels, damage) in recordings.items():
         for name, gpu in {kernel.gpu.name: kernel.gpu for kernel in kernels}.items():
             own = [Job(recording.Recorded(path, kernel)) for kernel in kernels if kernel.gpu.name == name]
             batches.append(Batch(own, gpu))
+        if damage:
+            rest = Result(job=_Lost(path), gpu=batches[-1].gpu.name, status=Status.FAILED, error=damage)
+            batches[-1] = replace(batches[-1], lost=rest)
     return batches
+
+
+def losses(batches: Sequence[Batch]) -> list[Result]:
+    """To go among the results, so that no count, report or exit status calls a damaged recording done."""
+    return [batch.lost for batch in batches if batch.lost]
 
 
 def all_well(results: Sequence[Result]) -> bool:

@@ -38,7 +38,7 @@ def wanted(
     kernels = (job.kernel for batch in batches for job in batch.jobs)
     aliases = {k.kernel.request.key: k.kernel.request.aliases for k in kernels if isinstance(k, Recorded)}
     held = {item.key for item in items if item.kind is Kind.KERNEL}
-    found = Wanted()
+    found = Wanted(failed=[str(rest.error) for rest in sources.losses(batches)])
     for each in checking.check(batches, cache, address, workers, timeout):
         label = f"{each.label} for {each.gpu}"
         if each.key is None:
@@ -69,7 +69,7 @@ def to_keep(
 ) -> Wanted:
     """As `wanted`, for deleting the rest: a source that matches must not hide one that does not."""
     for path in filter(recording.is_recording, paths):
-        recording.read(path, whole=True)
+        recording.read(path)  # refuses a damaged one
     found = Wanted()
     for path in paths:
         own = wanted(cache, items, [path], gpu, address, workers, timeout)

@@ -1,5 +1,6 @@
 """The file. tests/samples/v1.tlrec came from a real program, and holds three kernels."""
 
+import json
 import logging
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from tests.support import commands, stock
-from tlpool import Job, Result, SetupError, Status, gpus, recording, sources
+from tests.support import caches, commands, stock
+from tlpool import Job, Result, SetupError, Status, gpus, recorder, recording, sources
 
 SAMPLE = stock.ROOT / "tests" / "samples" / "v1.tlrec"
 DATA = SAMPLE.read_bytes()
@@ -37,16 +38,16 @@ def test_a_recording_of_format_1_opens():
     ]
 
 
-def test_cut_at_any_byte_it_gives_its_whole_records_and_a_warning_or_an_error(tmp_path, caplog):
+def test_cut_at_any_byte_it_gives_its_whole_records_and_says_so(tmp_path):
     path = tmp_path / "cut.tlrec"
     ends = [written(path, [kernel]).stat().st_size for kernel in KERNELS]
     with path.open("r+b") as file:
         for size in reversed(range(ends[-1])):
             file.truncate(size)
-            caplog.clear()
             if whole := sum(end <= size for end in ends):
-                assert recording.read(path) == KERNELS[:whole]
-                assert "cut short" in caplog.text
+                kernels, damage = recording.salvage(path)
+                assert kernels == KERNELS[:whole]
+                assert f"not all of its kernels are known: it has {whole} of 3" in damage
             else:
                 with pytest.raises(SetupError, match=r"cut\.tlrec: the recording is cut short"):
                     recording.read(path)
@@ -60,17 +61,72 @@ def test_a_flipped_bit_costs_at_most_one_record(tmp_path_factory, at, bit):
         with pytest.raises(SetupError):
             recording.read(path)
     else:
-        found = recording.read(path)
+        found, _ = recording.salvage(path)
         assert len(found) >= 2
         assert all(kernel in KERNELS for kernel in found)
 
 
-def test_a_run_can_be_added_after_a_torn_record(tmp_path, caplog):
+def recorded(path, kernels):
+    with recorder.appending(path):
+        return written(path, kernels)
+
+
+@given(at=st.integers(DATA.index(b"\n") + 5, len(DATA) - 1), cut=st.booleans())
+def test_recording_the_program_again_mends_its_recording(tmp_path_factory, at, cut):
+    path = tmp_path_factory.getbasetemp() / "mended.tlrec"
+    path.write_bytes(DATA[:at] if cut else DATA[:at] + bytes([DATA[at] ^ 1]) + DATA[at + 1 :])
+    assert sorted(recording.read(recorded(path, KERNELS)), key=KERNELS.index) == KERNELS
+    assert recording.Writer(path).prepare() == 0
+
+
+def test_a_run_that_does_not_make_up_for_the_loss_leaves_the_recording_damaged(tmp_path, caplog):
     path = tmp_path / "a.tlrec"
-    path.write_bytes(DATA[:-100])
-    with caplog.at_level(logging.WARNING):
-        assert recording.read(written(path, KERNELS)) == KERNELS
-    assert "damaged" in caplog.text
+    path.write_bytes(DATA[: len(DATA) // 2])
+    for asked, lacks in [(0, 2), (1, 2), (2, 1)]:
+        caplog.clear()
+        with caplog.at_level(logging.WARNING), pytest.raises(SetupError, match="cut short or damaged"):
+            recording.read(recorded(path, KERNELS[:asked]))
+        assert f"It still lacks {lacks}." in caplog.text
+    assert recording.read(recorded(path, KERNELS)) == KERNELS
+    assert "had lost 1 kernel. This run added as many." in caplog.text
+
+
+def test_a_killed_writers_record_counts_as_lost_until_a_later_run_adds_one(tmp_path):
+    path = written(tmp_path / "a.tlrec", KERNELS[:1])
+    record = path.read_bytes()[DATA.index(b"\n") + 5 :]
+    with path.open("ab") as file:
+        file.write(record[:-100])
+    written(path, KERNELS[2:])  # another process of the same run
+    for run in (written, recorded):
+        kernels, damage = recording.salvage(run(path, []))
+        assert (kernels, bool(damage)) == (KERNELS[::2], True)
+    assert len(recording.read(recorded(path, KERNELS))) == 3
+
+
+@pytest.fixture
+def halved(tmp_path):
+    """A recording that has lost its second kernel, and a cache with its first."""
+    path = written(tmp_path / "cut.tlrec", [KERNELS[2], renamed(KERNELS[2], 1)])
+    path.write_bytes(path.read_bytes()[:-100])
+    caches.fill(tmp_path / "cache", [caches.kernel(KERNELS[2].request.key)])
+    return path
+
+
+@pytest.mark.parametrize(
+    ("words", "done"),
+    [
+        ("check cut.tlrec --report r.json", "1 hit, 1 failed"),
+        ("warm cut.tlrec --report r.json --report r.html --report r.csv", "1 cached, 1 failed"),
+        ("cache pack a.tlpack cut.tlrec", "Packed 1 kernel"),
+    ],
+)
+def test_a_command_does_what_is_whole_and_does_not_report_success(tmp_path, halved, words, done):
+    printed = commands.tlpool(*words.split(), "--cache-dir", "cache", cwd=tmp_path, status=1).stdout
+    assert done in printed
+    assert "cut.tlrec is cut short or damaged" in printed
+    if "r.json" in words:
+        assert json.loads((tmp_path / "r.json").read_text())["counts"]["failed"] == 1
+    assert all("cut short or damaged" in report.read_text() for report in tmp_path.glob("r.*"))
 
 
 def test_writers_share_a_file_and_note_each_kernel_once(tmp_path, caplog):

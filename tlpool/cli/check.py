@@ -62,11 +62,13 @@ def check(
         _check_command(command, gpu or (), cache_dir)
 
     from collections import Counter
+    from itertools import chain
 
     from tlpool import checking, gpus, reports
+    from tlpool.cache.lookup import Finding
     from tlpool.cache.store import Cache, roots_from
     from tlpool.cli.display import printable
-    from tlpool.sources import read
+    from tlpool.sources import losses, read
 
     if report:
         if report.suffix.lower() != ".json":
@@ -74,7 +76,11 @@ def check(
         reports.check_destination(report)
     batches = read(sources or (), [gpus.resolve(name) for name in gpu or ()])
     results = []
-    for each in checking.check(batches, Cache(roots_from(cache_dir)), address, workers, timeout):
+    lost = [
+        checking.Checked(str(rest.job), rest.gpu, None, Finding("failed", (str(rest.error),)))
+        for rest in losses(batches)
+    ]
+    for each in chain(checking.check(batches, Cache(roots_from(cache_dir)), address, workers, timeout), lost):
         results.append(each)
         print(printable(each.finding.describe(f"{each.label} for {each.gpu}")))
     found = Counter(str(each.finding.status) for each in results)

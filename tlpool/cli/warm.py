@@ -34,7 +34,7 @@ def warm(
     from tlpool.ledger import JobFuture
     from tlpool.pool import Pool, intake_of
     from tlpool.results import Report
-    from tlpool.sources import all_well, read
+    from tlpool.sources import all_well, losses, read
 
     started = time.monotonic()
     for destination in report or ():
@@ -68,7 +68,7 @@ def warm(
     except KeyboardInterrupt:
         status = 130
 
-    result = Report([future.outcome() for future in futures], time.monotonic() - started)
+    result = Report([future.outcome() for future in futures] + losses(work), time.monotonic() - started)
     unbuildable.note(Cache(roots_from(cache_dir or None)), result.results)
     display.summary(result)
     for destination in report or ():
