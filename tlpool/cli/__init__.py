@@ -1,15 +1,14 @@
 """The command line. Commands import what they need when they run, so that `--help` is quick."""
 
-import io
 import logging
 import signal
 import sys
-from typing import Annotated, Any
+from typing import Annotated, Any, NoReturn
 
 import typer
 
 import tlpool
-from tlpool.cli import cache, check, doctor, gpus, record, tune, warm
+from tlpool.cli import cache, check, doctor, gpus, record, streams, tune, warm
 from tlpool.errors import SetupError
 
 _HELP = ["-h", "--help"]
@@ -66,17 +65,28 @@ def _print_help(words: list[str]) -> None:
 
 
 def main() -> None:
+    streams.protect()
+    try:
+        _run()
+    except SetupError as error:
+        _refuse(str(error))
+    except SystemExit as end:
+        if fault := streams.fault():
+            _refuse(fault, end.code or 2)
+        raise
+
+
+def _run() -> None:
     if len(sys.argv) > 2 and sys.argv[-1] in _HELP:
         _print_help(sys.argv[1:-1])
     logging.getLogger("tlpool").addHandler(_Warnings(logging.WARNING))
     logging.getLogger("tlpool").propagate = False
-    if isinstance(sys.stdout, io.TextIOWrapper):  # an accent in a name must not end a run in an ASCII locale
-        sys.stdout.reconfigure(errors="backslashreplace")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        app(prog_name="tlpool")
-    except SetupError as error:
-        from tlpool.cli.display import printable
+    app(prog_name="tlpool")
 
-        print(printable(f"error: {error}"), file=sys.stderr)
-        sys.exit(2)
+
+def _refuse(message: str, status: int | str = 2) -> NoReturn:
+    from tlpool.cli.display import printable
+
+    print(printable(f"error: {message}"), file=sys.stderr)
+    sys.exit(status)
