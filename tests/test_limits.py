@@ -36,6 +36,20 @@ SWEEPS = {
     "bottomless arrays": (f"args = {'[' * 100_000}", "nested too deeply"),
     "a long key": (f"kwargs.{'a.' * 200_000}b = 1", "more than 32 parts"),
     "a long quoted header": ("[" + '"a" . ' * 200_000 + "b]", "more than 32 parts"),
+    "many dotted headers": (
+        "".join(f"[t{n}{'.a' * 30}]\n" for n in range(210_000)),
+        "more than 100,000 different keys",
+    ),
+    "one dotted key under many headers": (
+        "".join(f"[t{n}]\n{'a.' * 30}b = 1\n" for n in range(4000)),
+        "more than 100,000 different keys",
+    ),
+    "many arrays": ("".join(f"k{n}=[]\n" for n in range(100_000)), "more than 100,000 different keys"),
+    "one dotted key in many kernels": (f"[[kernel]]\n{'a.' * 30}b = 1\n" * 34_000, "1,000,000 dots"),
+    "many keywords": (
+        f"cases = [{'{},' * 20_000}]\n[kernel.kwargs]\n" + "".join(f"k{n} = 1\n" for n in range(5000)),
+        "50,000,000 keyword arguments",
+    ),
     "a long number": (f"args = [{'9' * 100_000}]", "too many digits"),
 }
 

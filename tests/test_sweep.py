@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import tlpool
 from tests.support import stock
-from tlpool import Job, SetupError, Tensor, sweep
+from tlpool import Job, SetupError, Tensor, sweep, textfiles
 from tlpool.jobs import DType
 
 KERNEL = '[[kernel]]\nname = "k.py:f"\n'
@@ -78,6 +78,32 @@ def test_bad_input_names_the_file_and_the_cause(text, words):
     with pytest.raises(SetupError, match=r"s\.toml") as caught:
         jobs_of(text)
     assert words in str(caught.value)
+
+
+@pytest.mark.parametrize("levels", [33, 200])
+@pytest.mark.parametrize(
+    "place",
+    ["pass_configs = @", "configs = [{ pass_configs = @ }]", "grid.pass_configs = [@]", "kwargs.a = @"],
+)
+def test_deep_nesting_is_refused_in_every_place(place, levels):
+    def nested(levels):
+        return KERNEL + place.replace("@", "{ a = " * levels + "1" + " }" * levels)
+
+    assert len(jobs_of(nested(32))) == 1
+    with pytest.raises(SetupError, match="nested more than 32 deep"):
+        jobs_of(nested(levels))
+
+
+def test_dotted_keys_cannot_nest_past_what_python_can_print():
+    bottomless = f"{{ {'a.' * 30}b = " * 100 + "1" + " }" * 100
+    with pytest.raises(SetupError, match="nested more than 32 deep"):
+        jobs_of(KERNEL + f"args = [{{ dtype = {bottomless} }}]")
+
+
+def test_keys_that_repeat_in_each_kernel_count_once(monkeypatch):
+    monkeypatch.setattr(textfiles, "MAX_KEYS", 20)
+    table = KERNEL + "kwargs.m = 1\ncases = [{ n = 1.5 }, { n = 2.5 }]\n[kernel.grid]\na = [1]\n"
+    assert len(jobs_of(table * 100)) == 200
 
 
 def test_other_encodings_are_refused_by_name():

@@ -15,9 +15,9 @@ from tlpool.errors import SetupError, nearest
 from tlpool.gpus import Profile, resolve
 from tlpool.jobs import DType, Job, Tensor, check_count, combinations
 from tlpool.measuring import PASS_CONFIGS, Candidate
-from tlpool.textfiles import read_toml
+from tlpool.textfiles import MAX_DEPTH, nests_deeper, read_toml
 
-MAX_DEPTH = 32
+MAX_KEYWORDS = 50_000_000  # each job has a copy of its own
 
 Table = dict[str, Any]
 
@@ -120,6 +120,8 @@ def read(path: Path) -> Sweep:
             f'  [[kernel]]\n  name = "{name}"\n  args = [1024, 1024]'
         )
     document = read_toml(path)
+    if "arch" in document and "kernel" not in document:
+        raise SetupError(f"{path} is a GPU profile, and not a sweep file. Put -g before it.")
     where = f"{path}"
     try:
         top = _checked(document, _SweepTable)
@@ -127,10 +129,13 @@ def read(path: Path) -> Sweep:
             raise SetupError("no jobs: there is no [[kernel]] table.")
         if top.timeout is not None and not top.timeout > 0:
             raise SetupError(f"timeout must be a positive number of seconds, not {top.timeout}.")
-        kernels = []
+        kernels, keywords = [], 0
         for number, table in enumerate(top.kernel, 1):
             where = f"{path}, [[kernel]] {number}"
-            kernels.append(_kernel(_checked(table, _KernelTable), os.path.abspath(path.parent)))
+            checked = _checked(table, _KernelTable)
+            if (keywords := keywords + _count_keywords(checked)) > MAX_KEYWORDS:
+                raise SetupError(f"the jobs have more than {MAX_KEYWORDS:,} keyword arguments in all.")
+            kernels.append(_kernel(checked, os.path.abspath(path.parent)))
         where = f"{path}"
         names = (top.gpus,) if isinstance(top.gpus, str) else tuple(top.gpus)
         sweep = Sweep(path, names, top.timeout, tuple(kernels))
@@ -159,12 +164,22 @@ def _checked(table: Table, shape: type[_Checked]) -> _Checked:
         raise SetupError(f"{str(error).replace('$.', '').replace('`object`', '`table`')}.{hint}") from None
 
 
-def _kernel(table: _KernelTable, base: str) -> Kernel:
-    if not table.cases:
-        raise SetupError("no jobs: `cases` is empty.")
+def _count_keywords(table: _KernelTable) -> int:
+    """Of all the table's jobs, before any is made. Too many jobs are refused here."""
     for name, values in table.grid.items():
         if not isinstance(values, list) or not values:
             raise SetupError(f"the grid's {name!r} must be an array of at least one value.")
+    configs = table.configs or [{}]
+    # Each axis of two or more values at least doubles the count.
+    axes = sorted(map(len, table.grid.values()), reverse=True)[:64]
+    check_count(jobs := len(table.cases) * len(configs) * math.prod(axes))
+    widest = max(map(len, table.cases), default=0) + max(map(len, configs))
+    return jobs * (len(table.kwargs) + len(table.grid) + widest)
+
+
+def _kernel(table: _KernelTable, base: str) -> Kernel:
+    if not table.cases:
+        raise SetupError("no jobs: `cases` is empty.")
     case_names = {name for case in table.cases for name in case}
     if both := sorted(case_names & table.grid.keys()):
         raise SetupError(f"{both[0]!r} is in both `cases` and `grid`. Keep one.")
@@ -179,9 +194,6 @@ def _kernel(table: _KernelTable, base: str) -> Kernel:
             raise SetupError("an empty table in `exclude` would remove every job.")
         for name in rule.keys() - known:
             raise SetupError(f"`exclude` names {name!r}, which no job has.{nearest(name, known)}")
-    # Before any job is made. Each axis of two or more values at least doubles the count.
-    axes = sorted(map(len, table.grid.values()), reverse=True)[:64]
-    check_count(len(table.cases) * len(table.configs or [{}]) * math.prod(axes))
 
     kernel: str | Job = table.name.strip()
     if table.factory is not None:
@@ -223,6 +235,8 @@ def _setting(name: str, value: Any) -> Any:
 
 def _flatten(table: Table) -> Iterator[tuple[str, Any]]:
     """Undo TOML's reading of an unquoted `tl.enable_fast_math` as a nested table."""
+    if nests_deeper(table, MAX_DEPTH):
+        raise SetupError(f"pass_configs is nested more than {MAX_DEPTH} deep.")
     for key, value in table.items():
         if isinstance(value, dict) and "." not in key:
             yield from ((f"{key}.{inner}", setting) for inner, setting in value.items())

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 import tlpool
-from tests.support import commands
-from tlpool import sweep
+from tests.support import caches, commands, stock
+from tlpool import reports, sweep
 
 
 @pytest.mark.parametrize(
@@ -22,6 +22,30 @@ from tlpool import sweep
 )
 def test_python_or_a_command_in_the_wrong_place_is_shown_its_place(tmp_path, words, advice):
     (tmp_path / "k.py").write_text("import tilelang")
+    assert advice in commands.tlpool(*words.split(), status=2, cwd=tmp_path).stderr
+
+
+@pytest.mark.parametrize(
+    ("words", "advice"),
+    [
+        ("warm v1.tlpack", "a bundle of built kernels. `tlpool cache unpack`"),
+        ("cache pack b.tlpack v1.tlpack", "a bundle of built kernels"),
+        ("tune v1.tlrec", "but a recording"),
+        ("warm v1.tlrec r.json", "put --report before"),
+        ("check r.csv", "put --report before"),
+        ("tune r.html", "put --report before"),
+        ("warm h100.toml", "is a GPU profile, and not a sweep file. Put -g before it"),
+        ("warm sweeps", "is a folder. Name the files in it, as in sweeps/*.toml"),
+        ("warm k.so", "binary data"),
+    ],
+)
+def test_a_file_of_another_kind_is_called_what_it_is(tmp_path, words, advice):
+    for file in (caches.SAMPLES / "v1.tlpack", caches.RECORDING, stock.ROOT / "tlpool/profiles/h100.toml"):
+        shutil.copy(file, tmp_path)
+    for name in ("r.json", "r.csv", "r.html"):
+        reports.write(tlpool.Report([]), tmp_path / name)
+    (tmp_path / "sweeps").mkdir()
+    (tmp_path / "k.so").write_bytes(b"\x7fELF\0\xff")
     assert advice in commands.tlpool(*words.split(), status=2, cwd=tmp_path).stderr
 
 
