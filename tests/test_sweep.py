@@ -10,6 +10,7 @@ import tlpool
 from tests.support import stock
 from tlpool import Job, SetupError, Tensor, sweep, textfiles
 from tlpool.jobs import DType
+from tlpool.tune import search
 
 KERNEL = '[[kernel]]\nname = "k.py:f"\n'
 
@@ -146,6 +147,49 @@ def test_exclude_drops_just_the_jobs_that_match_a_whole_rule(cases, configs, axi
     else:
         with pytest.raises(SetupError, match="no jobs"):
             jobs_of(text)
+
+
+GRID = KERNEL + "cases = [{ M = 1, K = 1 }, { M = 2, K = 2 }]\ngrid = { N = [64, 128] }\n"
+
+
+@pytest.mark.parametrize(
+    ("rules", "left", "words"),
+    [
+        ("{ N = 64 }, { N = 128 }", 0, "removes every job of k.py:f, so the table is left out."),
+        ("{ M = 2 }", 2, "removes every job of 1 case, which leaves out k.py:f(M=2, K=2)."),
+        ("{ N = 64 }, { M = 1, N = 128 }", 1, "which leaves out k.py:f(M=1, K=1)."),
+        ("{ N = [128] }", 4, "matches no job. The jobs have N = 64, 128. Write a table for each value."),
+        ('{ N = "128" }', 4, '{ N = "128" } in `exclude` matches no job. The jobs have N = 64, 128.'),
+        ("{ N = 128.0 }", 4, "{ N = 128.0 } in `exclude` matches no job."),
+        ("{ N = 64 }, { M = true }", 2, "{ M = true } in `exclude` matches no job. The jobs have M = 1, 2."),
+        ("{ M = 1, K = 2 }", 4, "No job has all of these values."),
+    ],
+)
+def test_an_exclude_that_takes_too_much_or_nothing_is_named_once(tmp_path, caplog, rules, left, words):
+    (tmp_path / "s.toml").write_text(f"{KERNEL}{GRID}exclude = [{rules}]")
+    read = sweep.read(tmp_path / "s.toml")
+    assert len(read.jobs()) == 1 + left
+    assert sum(len(each.configs or ()) for each in search.of_sweep(read)) == left
+    (warning,) = caplog.messages
+    assert "s.toml, [[kernel]] 2: " in warning
+    assert words in warning
+
+
+def test_rules_that_overlap_are_not_warned_of(caplog):
+    assert len(jobs_of(GRID + "exclude = [{ N = 64 }, { N = 64, M = 1 }, { M = 1, N = 64 }]")) == 2
+    assert not caplog.messages
+
+
+def test_a_flood_of_warnings_is_cut_short(caplog):
+    jobs_of(GRID + f"exclude = [{''.join(f'{{ N = -{n} }},' for n in range(1, 99))}]")
+    assert len(caplog.messages) == 11
+    assert "more warnings" in caplog.messages[-1]
+
+
+def test_a_table_in_a_rule_matches_in_any_order():
+    text = "grid.pass_configs = [{ tl.a = 1, tl.b = 2 }, {}]\n"
+    (job,) = jobs_of(KERNEL + text + 'exclude = [{ pass_configs = { "tl.b" = 2, "tl.a" = 1 } }]')
+    assert job.passes == {}
 
 
 def test_an_endless_axis_is_refused():

@@ -1,6 +1,8 @@
 """Sweep files: reading, checking, and expanding them into jobs."""
 
+import functools
 import itertools
+import logging
 import math
 import os
 import re
@@ -16,10 +18,15 @@ from tlpool.gpus import Profile, resolve
 from tlpool.jobs import DType, Job, Tensor, check_count, combinations
 from tlpool.measuring import PASS_CONFIGS, Candidate
 from tlpool.textfiles import MAX_DEPTH, nests_deeper, read_toml
+from tlpool.wording import counted
 
 MAX_KEYWORDS = 50_000_000  # each job has a copy of its own
+_MAX_WARNINGS = 10
 
 Table = dict[str, Any]
+_Match = tuple[tuple[str, ...], str]  # the names in a rule of `exclude`, and their values as text
+
+log = logging.getLogger("tlpool")
 
 
 class _Arguments(msgspec.Struct):
@@ -72,14 +79,45 @@ class Kernel:
 
     def configs(self, case: Job) -> Iterator[Table]:
         """The points of the grid that are not excluded for this case."""
-        banned: dict[tuple[str, ...], set[str]] = {}
+        return (point for point in self._points() if not self._matches(case, point))
+
+    def survey(self) -> tuple[list[Job], list[Table]]:
+        """The cases that `exclude` leaves no job of, and the rules that match no job."""
+        if not self.exclude:
+            return [], []
+        emptied, used = [], set()
+        for case in self.cases:
+            kept = False
+            for point in self._points():
+                matches = self._matches(case, point)
+                used.update(matches)
+                kept = kept or not matches
+            if not kept:
+                emptied.append(case)
+        return emptied, [rule for rule in self.exclude if _match(tuple(rule), rule) not in used]
+
+    def values_of(self, name: str) -> dict[str, Any]:
+        """What the jobs have for a keyword, by its text."""
+        tables = (*self.listed, *(case.kwargs for case in self.cases))
+        values = self.grid.get(name) or [table[name] for table in tables if name in table]
+        return {_text(value): value for value in values}
+
+    def _points(self) -> Iterator[Table]:
+        return (
+            {**config, **rest} for config, rest in itertools.product(self.listed, combinations(self.grid))
+        )
+
+    def _matches(self, case: Job, point: Table) -> list[_Match]:
+        given = {**case.kwargs, **point}
+        return [match for names, rules in self._rules.items() if (match := _match(names, given)) in rules]
+
+    @functools.cached_property
+    def _rules(self) -> dict[tuple[str, ...], set[_Match]]:
+        """By their names, so that a long list of rules costs a job no more than a short one."""
+        rules: dict[tuple[str, ...], set[_Match]] = {}
         for rule in self.exclude:
-            banned.setdefault(tuple(rule), set()).add(repr(list(rule.values())))
-        for config, rest in itertools.product(self.listed, combinations(self.grid)):
-            point = {**config, **rest}
-            given = {**case.kwargs, **point}
-            if not any(repr([given.get(name) for name in names]) in banned[names] for names in banned):
-                yield point
+            rules.setdefault(tuple(rule), set()).add(_match(tuple(rule), rule))
+        return rules
 
 
 @dataclass(frozen=True)
@@ -99,7 +137,7 @@ class Sweep:
         return sum(kernel.size() for kernel in self.kernels)
 
     def jobs(self) -> list[Job]:
-        jobs = [
+        return [
             Candidate.of(case, point)
             if PASS_CONFIGS in point
             else replace(case, kwargs={**case.kwargs, **point})
@@ -107,9 +145,6 @@ class Sweep:
             for case in kernel.cases
             for point in kernel.configs(case)
         ]
-        if not jobs:
-            raise SetupError(f"{self.path}: no jobs: `exclude` removes every one.")
-        return jobs
 
 
 def read(path: Path) -> Sweep:
@@ -142,7 +177,65 @@ def read(path: Path) -> Sweep:
         check_count(sweep.size())
     except SetupError as error:
         raise SetupError(f"{where}: {error}") from None
+    _review_exclusions(sweep)
     return sweep
+
+
+def _review_exclusions(sweep: Sweep) -> None:
+    """Only warnings while any job is left: a file may well switch a part off, or keep a rule for later."""
+    surveys = [(kernel, *kernel.survey()) for kernel in sweep.kernels]
+    if all(len(emptied) == len(kernel.cases) for kernel, emptied, _ in surveys):
+        raise SetupError(f"{sweep.path}: no jobs: `exclude` removes every one.")
+    warnings = (
+        f"{sweep.path}, [[kernel]] {number}: {warning}"
+        for number, survey in enumerate(surveys, 1)
+        for warning in _exclusion_warnings(*survey)
+    )
+    for warning in itertools.islice(warnings, _MAX_WARNINGS):
+        log.warning(warning)
+    if next(warnings, None):
+        log.warning(f"{sweep.path}: there are more warnings about `exclude` than these {_MAX_WARNINGS}.")
+
+
+def _exclusion_warnings(kernel: Kernel, emptied: list[Job], idle: list[Table]) -> Iterator[str]:
+    if len(emptied) == len(kernel.cases):
+        yield f"`exclude` removes every job of {kernel.cases[0].kernel}, so the table is left out."
+    elif emptied:
+        named = ", ".join(map(str, emptied[:3])) + f" and {len(emptied) - 3:,} more" * (len(emptied) > 3)
+        yield f"`exclude` removes every job of {counted(len(emptied), 'case')}, which leaves out {named}."
+    for rule in idle:
+        yield f"{_written(rule)} in `exclude` matches no job. {_why_idle(kernel, rule)}"
+
+
+def _why_idle(kernel: Kernel, rule: Table) -> str:
+    for name, value in rule.items():
+        if _text(value) not in (held := kernel.values_of(name)):
+            choices = ", ".join(map(_written, itertools.islice(held.values(), 8))) + ", ..." * (len(held) > 8)
+            listed = isinstance(value, tuple) and any(_text(item) in held for item in value)
+            return f"The jobs have {name} = {choices}." + " Write a table for each value." * listed
+    return "No job has all of these values."
+
+
+def _written(value: Any) -> str:
+    """As in the file, so that 128 and "128" can be told apart."""
+    if isinstance(value, dict):
+        return f"{{ {', '.join(f'{name} = {_written(item)}' for name, item in value.items())} }}"
+    if isinstance(value, tuple | list):
+        return f"[{', '.join(map(_written, value))}]"
+    return msgspec.json.encode(value).decode() if isinstance(value, str | bool) else str(value)
+
+
+def _match(names: tuple[str, ...], given: Table) -> _Match:
+    return names, _text([given.get(name) for name in names])
+
+
+def _text(value: Any) -> str:
+    """Equal for the same value only. Python's == would take 1, 1.0 and true for one another."""
+    if isinstance(value, dict):
+        return f"{{{','.join(f'{name!r}:{_text(value[name])}' for name in sorted(value))}}}"
+    if isinstance(value, tuple | list):
+        return f"[{','.join(map(_text, value))}]"
+    return repr(value)
 
 
 def _checked(table: Table, shape: type[_Checked]) -> _Checked:
