@@ -128,6 +128,110 @@ def test_only_jobs_that_kill_their_workers_are_given_up(seed):
     assert world.given_up <= world.poison
 
 
+class Clockwork:
+    """Workers whose cores each end a task in a tick. One dies in the tick that it runs a guilty task."""
+
+    def __init__(self, jobs, cores, workers=1, guilty=()):
+        self.queue, self.cores, self.guilty = Scheduler(), cores, guilty
+        self.held = {f"w{number}": [] for number in range(workers)}
+        self.given_up, self.finished, self.deaths = [], [], 0
+        for name in self.held:
+            self.queue.set_worker(name, ["H100"], cores)
+        for job in range(jobs):
+            self.queue.submit(job, "H100", 0)
+        self.decide()
+
+    def decide(self):
+        while decisions := self.queue.decide():
+            for decision in decisions:
+                match decision:
+                    case Run(worker, task):
+                        self.held[worker].append(decision)
+                    case GiveUp(task):
+                        self.given_up.append(task)
+                        self.queue.elaborated(task, [])
+                    case Finish(job):
+                        self.finished.append(job)
+
+    def kill(self, name):
+        self.deaths += 1
+        self.held[name] = []
+        self.queue.remove_worker(name, "died")
+        self.queue.set_worker(name, ["H100"], self.cores)
+        self.decide()
+
+    def ticks_to_the_end(self):
+        ticks = 0
+        while any(self.held.values()):
+            ticks += 1
+            for name, running in [(name, held[: self.cores]) for name, held in self.held.items()]:
+                if any(run.task in self.guilty for run in running):
+                    self.kill(name)
+                    continue
+                for run in running:
+                    self.held[name].remove(run)
+                    if run.key:
+                        self.queue.built(run.task)
+                    else:
+                        self.queue.elaborated(run.task, [f"key {run.task}"])
+                    self.decide()
+        return ticks
+
+
+def test_after_two_deaths_that_no_job_caused_every_core_still_has_work():
+    world = Clockwork(jobs=48, cores=16)
+    world.kill("w0")
+    world.kill("w0")
+    assert len(world.held["w0"]) >= 16
+    assert world.ticks_to_the_end() <= Clockwork(jobs=48, cores=16).ticks_to_the_end() + 1
+    assert (sorted(world.finished), world.given_up) == (list(range(48)), [])
+
+
+@pytest.mark.parametrize("guilty", [0, 7, 23, 47])
+@pytest.mark.parametrize(("jobs", "workers"), [(48, 1), (400, 1), (192, 4)])
+def test_a_job_that_kills_workers_is_found_by_halving_while_the_rest_run_side_by_side(jobs, workers, guilty):
+    world = Clockwork(jobs, 16, workers, {guilty})
+    delay = world.ticks_to_the_end() - Clockwork(jobs, 16, workers).ticks_to_the_end()
+    assert (sorted(world.finished), world.given_up) == (list(range(jobs)), [guilty])
+    assert world.deaths <= 9  # one, six that halve 48 down to 1, and two alone
+    assert delay <= 2 * 9 + 4  # one at a time, the 47 innocent would take 94 ticks
+
+
+def test_a_job_is_given_up_only_after_two_losses_alone_however_many_it_shared():
+    world = Clockwork(jobs=48, cores=16)
+    while len(world.held["w0"]) > 1:
+        world.kill("w0")
+    alone = world.held["w0"][0].task
+    world.kill("w0")
+    assert not world.given_up
+    world.guilty = {alone}
+    deaths = world.deaths
+    world.ticks_to_the_end()
+    assert (world.given_up, world.deaths) == ([alone], deaths + 1)
+
+
+def test_one_worker_drains_for_a_suspect_and_the_others_go_on():
+    world = Clockwork(jobs=1, cores=1)
+    world.kill("w0")
+    world.queue.remove_worker("w0", "died")  # job 0 is now to run alone
+    queue = world.queue
+    for job in range(1, 7):
+        queue.submit(job, "H100", priority=1)
+    for name in "ab":
+        queue.set_worker(name, ["H100"], 1)
+    held = {run.task: run.worker for run in queue.decide()}
+    for job in range(7, 20):
+        queue.submit(job, "H100", priority=0)
+    started = []
+    for job in held:
+        queue.elaborated(job, [])
+        started += runs(queue.decide())
+    (suspect,) = (run for run in started if run.task == 0)
+    assert sorted(queue.load().values()) == [1, scheduler.WINDOW]
+    assert queue.load()[suspect.worker] == 1
+    assert started.index(suspect) > 0
+
+
 def runs(decisions):
     return [decision for decision in decisions if isinstance(decision, Run)]
 

@@ -5,6 +5,7 @@ A job is one task (its elaboration) and then a wait for builds, which jobs share
 
 import heapq
 import itertools
+import math
 from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
@@ -12,9 +13,10 @@ from dataclasses import dataclass, field
 # Per core: tasks that a worker has yet to get through, and all its tasks with those set aside.
 WINDOW = 3
 CAPACITY = 96
-# A task that was lost this often runs alone, so that the next loss is known to be its own.
+# A task that was lost this often is a suspect: with each further loss it shares a worker with half as
+# many tasks. The innocent so get through side by side, and the guilty ends up alone, where a loss is its own.
 SUSPECT = 2
-MAX_STRIKES = 4
+MAX_STRIKES = 4  # those past SUSPECT count only when it ran alone
 
 
 @dataclass(frozen=True)
@@ -65,8 +67,12 @@ class _Task:
     key: str | None = None
     waiters: dict[int, str] | None = None  # a build's jobs and their GPU types, first come first
     strikes: float = 0
+    limit: float = math.inf  # the most tasks that its worker may hold, itself included
     worker: "_Worker | None" = None
     ticket: int | None = None  # its live place in a queue; other places are stale
+
+
+_Place = tuple[int, bool, int, _Task]  # in a queue
 
 
 @dataclass(slots=True, eq=False)
@@ -76,14 +82,15 @@ class _Worker:
     cores: int = 0
     tasks: set[int] = field(default_factory=set)
     active: set[int] = field(default_factory=set)  # the tasks not set aside
-    suspect: int | None = None
+    limits: dict[int, float] = field(default_factory=dict)  # of the suspects among them
 
     def room(self) -> bool:
-        return (
-            self.suspect is None
-            and len(self.active) < WINDOW * self.cores
-            and len(self.tasks) < CAPACITY * self.cores
-        )
+        most = min([CAPACITY * self.cores, *self.limits.values()])
+        return len(self.active) < WINDOW * self.cores and len(self.tasks) < most
+
+    def crowd(self, task: int) -> int:
+        """How many tasks are as likely as this one to have caused a loss."""
+        return len(self.active if task in self.active else self.tasks)
 
 
 class Scheduler:
@@ -92,7 +99,7 @@ class Scheduler:
         self._tasks: dict[int, _Task] = {}
         self._builds: dict[str, _Task] = {}
         self._waits: dict[int, set[str]] = {}
-        self._queues: dict[str, list[tuple[int, bool, int, _Task]]] = {}
+        self._queues: dict[str, list[_Place]] = {}
         self._queued: Counter[str] = Counter()
         self._tickets = itertools.count()
         self._build_ids = itertools.count(-1, -1)  # apart from job ids, which are not negative
@@ -118,10 +125,10 @@ class Scheduler:
 
     def remove_worker(self, name: str, reason: str, blame: bool = True) -> None:
         if worker := self._workers.pop(name, None):
-            for task in sorted(worker.tasks, key=abs):
+            for task, crowd in [(task, worker.crowd(task)) for task in sorted(worker.tasks, key=abs)]:
                 # A task that was set aside runs no user code, so it is a less likely cause.
-                likely = task in worker.active or task == worker.suspect
-                self.lost(task, reason, (1 if likely else 0.5) if blame else 0)
+                likely = task in worker.active or task in worker.limits
+                self._strike(self._tasks[task], reason, (1 if likely else 0.5) if blame else 0, crowd)
 
     def submit(self, job: int, gpu: str, priority: int) -> None:
         self._tasks[job] = _Task(job, gpu, priority)
@@ -133,13 +140,7 @@ class Scheduler:
 
     def lost(self, task_id: int, reason: str, strikes: float = 1) -> None:
         task = self._tasks[task_id]
-        alone = task.worker is not None and task.worker.suspect == task_id
-        self._unassign(task)
-        task.strikes += strikes
-        if alone and task.strikes >= MAX_STRIKES:
-            self._decisions.append(GiveUp(task_id, task.key, reason))
-        else:
-            self._enqueue(task)
+        self._strike(task, reason, strikes, task.worker.crowd(task_id) if task.worker else 1)
 
     def elaborated(self, job: int, missing: Iterable[str]) -> list[str]:
         """Make the job wait for these keys. Returns those that no other job had asked for."""
@@ -151,7 +152,7 @@ class Scheduler:
         new = [key for key in keys if key not in self._builds]
         for key in keys:
             self._join(key, task)
-        if worker and len(new) == 1 and worker.suspect is None and worker.cores:
+        if worker and len(new) == 1 and task.limit > 1 and worker.cores:
             # The child that elaborated is still there, and lowering in it saves a fork.
             self._assign(self._builds[new[0]], worker, parked=job)
         elif worker:
@@ -196,28 +197,46 @@ class Scheduler:
             [worker for worker in self._workers.values() if worker.room()] if feed and +self._queued else []
         )
         hungry.sort(key=lambda worker: len(worker.tasks) / worker.cores)
+        claimed: list[_Place] = []
         while hungry:
-            hungry = [worker for worker in hungry if self._feed(worker) and worker.room()]
+            hungry = [worker for worker in hungry if self._feed(worker, claimed) and worker.room()]
+        for place in claimed:
+            heapq.heappush(self._queues[place[-1].gpu], place)
         decisions, self._decisions = self._decisions, []
         return decisions
 
-    def _feed(self, worker: _Worker) -> bool:
-        heads = [head for gpu in worker.gpus if (head := self._head(gpu))]
-        if not heads:
+    def _feed(self, worker: _Worker, claimed: list[_Place]) -> bool:
+        if (task := self._next(worker)) is None:
             return False
-        task = min(heads)[-1]
-        if task.strikes >= SUSPECT:
-            if worker.tasks:
-                return False  # let the worker drain
-            worker.suspect = task.id
-        self._assign(task, worker)
-        return True
+        if len(worker.tasks) < task.limit:
+            self._assign(task, worker)
+            return True
+        # Let this worker drain for the suspects that it could run together. The others go on past them.
+        for _ in range(int(limit := task.limit)):
+            if (task := self._next(worker)) is None or task.limit > limit:
+                break
+            claimed.append(heapq.heappop(self._queues[task.gpu]))
+        return False
 
-    def _head(self, gpu: str) -> tuple[int, bool, int, _Task] | None:
+    def _next(self, worker: _Worker) -> _Task | None:
+        heads = [head for gpu in worker.gpus if (head := self._head(gpu))]
+        return min(heads)[-1] if heads else None
+
+    def _head(self, gpu: str) -> _Place | None:
         queue = self._queues.get(gpu, [])
         while queue and queue[0][-1].ticket != queue[0][2]:
             heapq.heappop(queue)
         return queue[0] if queue else None
+
+    def _strike(self, task: _Task, reason: str, strikes: float, crowd: int) -> None:
+        self._unassign(task)
+        task.strikes = min(task.strikes + strikes, MAX_STRIKES if task.limit == 1 else SUSPECT)
+        if task.strikes >= MAX_STRIKES:
+            self._decisions.append(GiveUp(task.id, task.key, reason))
+            return
+        if strikes and task.strikes >= SUSPECT:
+            task.limit = math.ceil(crowd / 2)
+        self._enqueue(task)
 
     def _join(self, key: str, job: _Task) -> None:
         build = self._builds.get(key)
@@ -265,6 +284,8 @@ class Scheduler:
         task.worker = worker
         worker.tasks.add(task.id)
         worker.active.add(task.id)
+        if task.limit < math.inf:
+            worker.limits[task.id] = task.limit
         self._decisions.append(Run(worker.name, task.id, task.key, task.priority, parked))
 
     def _unassign(self, task: _Task) -> None:
@@ -272,6 +293,5 @@ class Scheduler:
         if worker := task.worker:
             worker.tasks.discard(task.id)
             worker.active.discard(task.id)
-            if worker.suspect == task.id:
-                worker.suspect = None
+            worker.limits.pop(task.id, None)
             task.worker = None
