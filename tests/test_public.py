@@ -136,7 +136,7 @@ def test_the_fields_of_checks_report(tmp_path):
     commands.tlpool("check", recording, "--cache-dir", tmp_path, "--report", tmp_path / "r.json", status=1)
     document = json.loads((tmp_path / "r.json").read_text())
     assert (document.keys(), document["version"]) == (words("version counts results"), 1)
-    assert document["counts"].keys() == words("hit miss damaged failed unbuildable")
+    assert document["counts"].keys() == words("hit miss stale damaged failed unbuildable")
     assert document["results"][0].keys() == words("kernel gpu key status reasons")
 
 

@@ -2,16 +2,19 @@
 
 import importlib.util
 import os
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from types import ModuleType
 
+from msgspec import structs
+
 from tlpool import code
-from tlpool.compiler import callbacks, environment, pickling
+from tlpool.compiler import callbacks, context, environment, module_state, pickling
 from tlpool.errors import SetupError, nearest
 from tlpool.gpus import Profile, resolve
 from tlpool.jobs import Job
-from tlpool.messages import Call, Code, Context, Origin
+from tlpool.messages import Call, Code, Context, Global, Origin
 from tlpool.recording import Recorded
 
 TRIAL = "tlpool.compiler.trial:tiny"
@@ -24,10 +27,23 @@ class Packer:
     """Packs the jobs of one submission, all under the files and settings of that moment.
 
     `snapshots` is given on a cluster, and kept by the pool so that unchanged files are not read again.
+    `started_with` is the environment that the pool started with, and `cache_dir` the program's cache.
     """
 
-    def __init__(self, profile: Profile, snapshots: Snapshots | None = None) -> None:
-        self._context = Context(profile, environment.forwarded())
+    def __init__(
+        self,
+        profile: Profile,
+        snapshots: Snapshots | None = None,
+        started_with: Mapping[str, str] = os.environ,
+        cache_dir: str | None = None,
+    ) -> None:
+        then, now = environment.portable(started_with), environment.portable(os.environ)
+        env = {name: value for name, value in now.items() if then.get(name) != value}
+        env |= environment.forwarded() | ({environment.CACHE_DIR: cache_dir} if cache_dir else {})
+        unset = sorted(then.keys() - now.keys())
+        self._context = Context(profile, env, tuple(unset), context.working_folder())
+        self._variables = now
+        self._states: dict[int, tuple[object, tuple[Global, ...]]] = {}
         self._own_path = code.own_path()
         self._snapshots = snapshots
         self._checked: set[object] = set()
@@ -36,7 +52,7 @@ class Packer:
     def pack(self, job: Job) -> tuple[Call, Code | None]:
         if isinstance(job.kernel, Recorded):  # built under the recorded settings, and with no code
             then = environment.as_recorded(job.kernel.kernel.env, self._context.env)
-            return Call(Context(self._context.profile, then), Origin(None, None, ()), ()), None
+            return Call(structs.replace(self._context, env=then), Origin(None, None, ()), ()), None
         by_name, origin = self._by_name(job)
         try:
             pickled = pickling.dumps(by_name)
@@ -48,7 +64,7 @@ class Packer:
                 "Describe tensors with tlpool.Tensor, and pass other large data as a file's name."
             )
         if self._snapshots is None:
-            return Call(self._context, origin, pickled.parts), None
+            return Call(self._context, origin, pickled.parts, self._state(job, origin)), None
         first = os.path.basename(origin.file) if origin.file else None
         names = pickled.modules | {name for name in (first, (origin.module or "").partition(".")[0]) if name}
         key = (origin.path, frozenset(names | self._flag_names(job)))
@@ -56,9 +72,26 @@ class Packer:
             self._snapshots[key] = code.snapshot(*key)
         self._checked.add(key)
         shipped = self._snapshots[key].code
+        # A node has an environment of its own, so it is sent the variables that the user's code names.
+        named = self._snapshots[key].mentioned | code.mentions(pickled.parts[0])
+        env = {name: value for name, value in self._variables.items() if name in named} | self._context.env
         return Call(
-            self._context, Origin(origin.module, origin.file, origin.path, shipped.digest), pickled.parts
+            structs.replace(self._context, env=env),
+            structs.replace(origin, code=shipped.digest),
+            pickled.parts,
+            self._state(job, origin),
         ), shipped
+
+    def _state(self, job: Job, origin: Origin) -> tuple[Global, ...]:
+        kernel = job.kernel
+        if isinstance(kernel, Job):
+            state = self._state(kernel, origin)
+        else:
+            if id(kernel) not in self._states:
+                found = _if_imported(kernel, origin) if isinstance(kernel, str) else kernel
+                self._states[id(kernel)] = kernel, module_state.of([found], adopt=found is kernel)
+            state = self._states[id(kernel)][1]
+        return state + module_state.of([*job.args, *job.kwargs.values()], adopt=True)
 
     def _by_name(self, job: Job) -> tuple[Job, Origin]:
         """The job with its kernel named, where it can be, so that many jobs share one import."""
@@ -83,14 +116,20 @@ class Packer:
         if (source, base) not in self._origins:
             module, file = source, None
             roots: list[str] = []
+            spellings: set[str] = set()
             if source and source.lower().endswith(".py"):
-                file = os.path.abspath(os.path.join(base, os.path.expanduser(source)))
-                module, roots = _module_of(file)
+                folder, name = os.path.split(os.path.join(base, os.path.expanduser(source)))
+                typed = os.path.join((os.path.realpath if ".." in folder else os.path.abspath)(folder), name)
+                module, (root, *_) = _module_of(typed)
+                file = os.path.join(_as_imported(root), os.path.relpath(typed, root))
+                roots = [_as_imported(root), os.path.dirname(file)]
+                spellings = {typed, os.path.realpath(typed)} - {file}
             elif source:
                 if not all(part.isidentifier() for part in source.split(".")):
                     raise SetupError(f"{source!r} is neither a module's name nor a .py file.")
-                roots = [*_roots_of(source.partition(".")[0]), base]
-            self._origins[source, base] = Origin(module, file, tuple(dict.fromkeys(roots + self._own_path)))
+                roots = [*_roots_of(source.partition(".")[0]), _as_imported(base)]
+            path = tuple(dict.fromkeys(roots + self._own_path))
+            self._origins[source, base] = Origin(module, file, path, linked=min(spellings, default=None))
         return self._origins[source, base]
 
     @staticmethod
@@ -110,6 +149,20 @@ def check_files(jobs: Iterable[Job]) -> None:
     packer = Packer(resolve("cpu"))
     for job in jobs:
         packer.pack(job)
+
+
+def _if_imported(name: str, origin: Origin) -> object:
+    """The caller's own copy of a named kernel, if it has one."""
+    module = sys.modules.get(origin.module or "")
+    if module is None or origin.file not in (None, getattr(module, "__file__", None)):
+        return None
+    return vars(module).get(name.rpartition(":")[2].partition(".")[0])
+
+
+def _as_imported(root: str) -> str:
+    """A path can be in a key. Python resolves the links in a script's folder, and not those in PYTHONPATH."""
+    real = os.path.realpath(root)
+    return next((path for path in map(os.path.abspath, sys.path) if os.path.realpath(path) == real), real)
 
 
 def _source_of(module: ModuleType) -> str:

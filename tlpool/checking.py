@@ -4,11 +4,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tlpool import unbuildable
+import msgspec
+
+from tlpool import this_machine, unbuildable
 from tlpool.cache import notes
 from tlpool.cache.lookup import Finding, Lookup
 from tlpool.cache.store import Cache
-from tlpool.compiler import toolchain
+from tlpool.compiler import context, toolchain
+from tlpool.destination import Destination
 from tlpool.pool import Pool, intake_of, scratch_cache
 from tlpool.recording import Recorded
 from tlpool.results import headline
@@ -24,12 +27,26 @@ class Checked:
     is_config: bool = False  # of an `@autotune` call
 
 
+@dataclass(frozen=True)
+class Scope:
+    """Whose view a check takes."""
+
+    cache_is_named: bool = True  # if not, the program's code may move it
+    own_variables: bool = False
+    own_gpu: bool = False
+
+
 def check(
-    batches: Sequence[Batch], cache: Cache, address: str | None, workers: int | None, timeout: float | None
+    batches: Sequence[Batch],
+    cache: Cache,
+    address: str | None,
+    workers: int | None,
+    timeout: float | None,
+    scope: Scope = Scope(),
 ) -> Iterator[Checked]:
     hits: list[str] = []
     missed: list[Checked] = []  # held back until it is known which of their fellows are hit
-    for each in _found(batches, Lookup(cache), address, workers, timeout):
+    for each in _found(batches, cache, address, workers, timeout, scope):
         if each.is_config and each.finding.status == "miss":
             missed.append(each)
             continue
@@ -44,20 +61,33 @@ def check(
 
 
 def _found(
-    batches: Sequence[Batch], lookup: Lookup, address: str | None, workers: int | None, timeout: float | None
+    batches: Sequence[Batch],
+    cache: Cache,
+    address: str | None,
+    workers: int | None,
+    timeout: float | None,
+    scope: Scope,
 ) -> Iterator[Checked]:
-    sweeps = [batch for batch in batches if not isinstance(batch.jobs[0].kernel, Recorded)]
-    recorded = [job.kernel for batch in batches for job in batch.jobs if isinstance(job.kernel, Recorded)]
-    if recorded:
-        yield from _recorded(recorded, lookup)
-    if sweeps:
-        yield from _elaborated(sweeps, lookup, address, workers, timeout)
+    lookup, destination = Lookup(cache), Destination(cache.roots, scope.cache_is_named)
+    recordings: dict[Path, list[Recorded]] = {}
+    for kernel in (job.kernel for batch in batches for job in batch.jobs):
+        if isinstance(kernel, Recorded):
+            recordings.setdefault(kernel.source, []).append(kernel)
+    for recorded in recordings.values():
+        yield from _recorded(recorded, lookup, destination, scope)
+    if sweeps := [batch for batch in batches if not isinstance(batch.jobs[0].kernel, Recorded)]:
+        yield from _elaborated(sweeps, lookup, destination, address, workers, timeout)
 
 
-def _recorded(recorded: Sequence[Recorded], lookup: Lookup) -> Iterator[Checked]:
+def _recorded(
+    recorded: Sequence[Recorded], lookup: Lookup, destination: Destination, scope: Scope
+) -> Iterator[Checked]:
     here = toolchain.describe()
+    other_gpu = scope.own_gpu and this_machine.other_gpu([each.kernel for each in recorded])
     for each in recorded:
         request = each.kernel.request
+        variables = this_machine.variables(each.kernel) if scope.own_variables else each.kernel.env
+        request = msgspec.structs.replace(request, context=context.recorded(request, variables))
         own = here.would_ask(request)
         finding = lookup.in_any_order(request) if own == request else lookup.without_key(own)
         if own != request and finding.status == "miss":
@@ -67,11 +97,23 @@ def _recorded(recorded: Sequence[Recorded], lookup: Lookup) -> Iterator[Checked]
             finding = Finding("miss", (*finding.reasons, hint))
         if "nvcc" in request.toolchain and here.nvcc is None:
             finding = Finding("miss", ("This machine has no nvcc, and TileLang runs it to make each key.",))
+        reasons = [other_gpu] if other_gpu else []
+        if scope.own_variables and (changed := list(this_machine.other_variables(each.kernel))):
+            reasons += ["This machine's variables can give the program other keys.", *changed]
+        if not destination.is_named and (moved := destination.objection(each.kernel.cache_dir)):
+            reasons.append(moved)
+        if reasons:
+            finding = Finding("miss", tuple(reasons), finding.keys)
         yield Checked(str(each), each.kernel.gpu.name, request.key, finding, bool(each.kernel.tuner))
 
 
 def _elaborated(
-    batches: Sequence[Batch], lookup: Lookup, address: str | None, workers: int | None, timeout: float | None
+    batches: Sequence[Batch],
+    lookup: Lookup,
+    destination: Destination,
+    address: str | None,
+    workers: int | None,
+    timeout: float | None,
 ) -> Iterator[Checked]:
     # The pool leaves each request in a scratch cache, so the one under test may be read-only.
     with (
@@ -80,6 +122,7 @@ def _elaborated(
     ):
         intake = intake_of(pool)
         intake.dispatcher.skip_builds()
+        intake.destination = destination
         asked, seen = Cache([Path(scratch)]), set()
         futures = [
             future

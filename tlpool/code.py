@@ -54,6 +54,7 @@ def _holds_packages(folder: str) -> bool:
 class Snapshot:
     code: Code
     stamps: dict[str, tuple[int, int]]  # of its files, and of the folders that could gain one
+    mentioned: set[str]
 
     def is_current(self) -> bool:
         return all(stamp(path) == then for path, then in self.stamps.items())
@@ -99,15 +100,16 @@ def snapshot(roots: Sequence[str], names: Iterable[str]) -> Snapshot:
                         )
                     files[file] = _read(file)
                     if file.endswith(_SOURCES):
-                        pending += _mentions(files[file]) - mentioned
+                        pending += mentions(files[file]) - mentioned
 
     digest = hashlib.sha256()
     for file in sorted(files):
         digest.update(os.fsencode(file) + b"\0" + hashlib.sha256(files[file]).digest())
-    return Snapshot(Code(digest.hexdigest(), files), stamps)
+    return Snapshot(Code(digest.hexdigest(), files), stamps, mentioned)
 
 
-def _mentions(text: bytes) -> set[str]:
+@functools.lru_cache(8)
+def mentions(text: bytes) -> set[str]:
     imported = b" ".join(b"".join(found) for found in _IMPORT.findall(text))
     words = re.findall(rb"\w+", imported)
     for string in (*_STRING.findall(text), *_INCLUDE.findall(text)):

@@ -18,9 +18,13 @@ from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import msgspec
+
 from tlpool import messages, scheduler
+from tlpool.build_context import BuildContext
 from tlpool.cache import gather, notes
 from tlpool.cache.store import Cache, CacheError
+from tlpool.compiler import context
 from tlpool.errors import SetupError
 from tlpool.ledger import Ending, JobFuture, Ledger
 from tlpool.messages import Asked, Built, Elaborated, Outcome
@@ -32,14 +36,20 @@ from tlpool.worker import fleet
 
 PUBLISHERS = 8
 MAX_UNPUBLISHED = 256  # with this many builds in memory, workers wait for the cache
+SPARE_CODE = 8  # versions of the user's files that a worker keeps when no job needs them
 _BURST = 256  # events handled between two rounds of decisions
 
+_RECORDED_CALLBACK = (
+    "The kernel was recorded while {} was registered. That changes its binary and not its key, "
+    "and a recording holds no code. Build it from a job whose module registers it."
+)
 log = logging.getLogger("tlpool")
 
 
 @dataclass(slots=True)
 class _Build:
     owner: Ledger
+    context: BuildContext
     timeout: float  # that of its most patient job
     running_with: float = 0.0
 
@@ -47,7 +57,7 @@ class _Build:
 @dataclass
 class _Worker:
     offer: fleet.Offer
-    code: set[str] = field(default_factory=set)
+    code: dict[str, None] = field(default_factory=dict)  # digests, least recently used first
 
 
 class Dispatcher:
@@ -141,6 +151,8 @@ class Dispatcher:
                 if news.outcome.status is Status.TIMEOUT and build.timeout > build.running_with:
                     self._scheduler.lost(news.id, "", strikes=0)  # a more patient job has joined
                     return
+                if isinstance(build.owner.future.job.kernel, Recorded) and news.outcome.status.ok:
+                    news = _if_same_headers(news, build.context, worker.node)
                 self._scheduler.delivered(news.id)
                 self._unpublished += 1
                 self._publishers.submit(self._publish, news, self._keys[news.id], worker.node)
@@ -162,7 +174,10 @@ class Dispatcher:
                 if not self._scheduler.is_building(decision.key):
                     self._builds.pop(decision.key, None)
             case scheduler.Finish():
-                if ledger := self._jobs.pop(decision.job, None):
+                if (ledger := self._jobs.pop(decision.job, None)) and ledger.again:
+                    ledger.restart()
+                    self._accept(decision.job, ledger)
+                elif ledger:
                     result = self._with_compiles_named(ledger.result(self._cache))
                     if self._replicators:
                         self._replicators.submit(self._replicate, ledger, result)
@@ -173,7 +188,18 @@ class Dispatcher:
         self._jobs[job] = ledger
         self._scheduler.submit(job, ledger.future.gpu, ledger.priority)
         if isinstance(recorded := ledger.future.job.kernel, Recorded):
-            self._elaborated(Elaborated(job, Outcome(Status.BUILT), (_asked(recorded.kernel.request),)), None)
+            self._elaborated(Elaborated(job, Outcome(Status.BUILT), (self._asked(recorded, ledger),)), None)
+
+    def _asked(self, recorded: Recorded, ledger: Ledger) -> Asked:
+        request = recorded.kernel.request
+        if request.callbacks:
+            return Asked(request, _RECORDED_CALLBACK.format(request.callbacks[0]))
+        here = context.recorded(request, ledger.call.context.env)
+        if self.fleet.ships_code:  # the nodes' nvcc counts, and the caller may have another
+            here = msgspec.structs.replace(here, nvcc=None)
+        if objection := ledger.submission.destination.objection(recorded.kernel.cache_dir):
+            self._warn(objection)  # only a warning, since that may be another machine's folder
+        return Asked(msgspec.structs.replace(request, context=here))
 
     def _on_done(self, job: int, future: Future[Result]) -> None:
         if future.cancelled():
@@ -225,11 +251,23 @@ class Dispatcher:
             order = messages.Build(
                 run.task, run.priority, build.timeout, ledger.call, note.request, run.parked
             )
-        has_code = self._workers[run.worker].code
-        if ledger.code and ledger.code.digest not in has_code:
-            has_code.add(ledger.code.digest)
-            self.fleet.send(run.worker, ledger.code)
+        if ledger.code:
+            self._send_code(run.worker, ledger.code)
         self.fleet.send(run.worker, order)
+
+    def _send_code(self, worker: str, code: messages.Code) -> None:
+        held = self._workers[worker].code
+        is_new = held.pop(code.digest, True)
+        held[code.digest] = None
+        if not is_new:
+            return
+        self.fleet.send(worker, code)
+        if len(held) > SPARE_CODE:
+            owners = (*self._jobs.values(), *(build.owner for build in self._builds.values()))
+            needed = {ledger.code.digest for ledger in owners if ledger.code}
+            for digest in [digest for digest in held if digest not in needed][:-SPARE_CODE]:
+                del held[digest]
+                self.fleet.send(worker, messages.Forget(digest))
 
     def _elaborated(self, news: Elaborated, worker: fleet.Offer | None) -> None:
         ledger = self._jobs[news.id]
@@ -238,8 +276,9 @@ class Dispatcher:
         for line in news.outcome.log.splitlines():
             if line.startswith(messages.WARNING_MARK):
                 self._warn(line.removeprefix(messages.WARNING_MARK))
-        missing = []
+        missing = {}
         for asked in news.asked:
+            asked = self._vetted(asked, ledger)
             ledger.note(asked)
             if asked.request and not asked.error:
                 if worker and worker.foreign_paths:
@@ -247,21 +286,45 @@ class Dispatcher:
                 if ending := self._look_up(asked.request, ledger.future.gpu):
                     ledger.endings[asked.request.key] = ending
                 else:
-                    missing.append(asked.request.key)
+                    missing[asked.request.key] = asked.request.context
         for key in self._scheduler.elaborated(news.id, missing):
-            self._builds[key] = _Build(ledger, ledger.timeout)
+            self._builds[key] = _Build(ledger, missing[key], ledger.timeout)
         for key in missing:
             self._builds[key].timeout = max(self._builds[key].timeout, ledger.timeout)
+            ledger.again |= missing[key] != self._builds[key].context
+
+    def _vetted(self, asked: Asked, ledger: Ledger) -> Asked:
+        """With an error, if the program would not get this kernel though it were built."""
+        if asked.request is None or asked.error:
+            return asked
+        destination, origin = ledger.submission.destination, ledger.call.origin
+        if origin.linked and origin.file and asked.request.holds(origin.file):
+            self._warn(
+                f"A kernel's key holds the path {origin.file}, as `T.device_assert` puts it there. A program "
+                f"that imports the file through a symbolic link, as {origin.linked}, will miss it."
+            )
+        error = destination.objection(asked.cache_dir)
+        if error and destination.is_named:
+            self._warn(error)
+            error = None
+        return msgspec.structs.replace(asked, error=error or ledger.submission.conflict(asked.request))
 
     def _look_up(self, request: Request, gpu: str) -> Ending | None:
         """None if the request has to wait for a build."""
         if self._scheduler.is_building(request.key):
             return None
         try:
-            path = self._cache.find(request.entry)
+            path = self._cache.find(request.entry, request.context)
             note = notes.read(self._cache, request.key) if path else None
             if path:
-                gather.publish_aliases(self._cache, request, path)
+                gather.publish_aliases(self._cache, request, request.context)
+                self._cache.make_tilelangs_folders(request.entry)
+            if unwritable := self._cache.unwritable:
+                if not path or self._cache.missing_folder(request.entry):
+                    return Ending(Status.FAILED, unwritable)
+                return Ending(
+                    Status.CACHED, None, path, note.usage if note else _usage(path), request=request
+                )
             if note is None:
                 note = notes.Note(notes.FORMAT_VERSION, gpu, request, _usage(path) if path else Usage())
                 notes.write(self._cache, note)
@@ -271,7 +334,7 @@ class Dispatcher:
 
     def _publish(self, news: Built, key: str, node: str) -> None:
         """Runs on a publisher's thread, since syncing files is slow."""
-        ending = Ending(news.outcome.status, news.outcome.error)
+        ending = Ending(news.outcome.status, news.outcome.error, rejected=news.outcome.rejected)
         if news.outcome.status.ok:
             try:
                 ending = Ending(Status.BUILT, None, gather.publish(self._cache, key, news), news.usage)
@@ -308,6 +371,9 @@ class Dispatcher:
         _resolve(ledger.future, result)
 
     def _with_compiles_named(self, result: Result) -> Result:
+        for line in result.log.splitlines():
+            if line.startswith("Import-time kernel "):
+                self._warn(line)
         for artifact in result.artifacts:
             if artifact.compile_remains:
                 warning = (
@@ -335,14 +401,12 @@ class Dispatcher:
             log.warning(warning)
 
 
-def _asked(recorded: Request) -> Asked:
-    if not recorded.callbacks:
-        return Asked(recorded)
-    return Asked(
-        recorded,
-        f"The kernel was recorded while {recorded.callbacks[0]} was registered. That changes its binary and "
-        "not its key, and a recording holds no code. Build it from a job whose module registers it.",
-    )
+def _if_same_headers(news: Built, asked: BuildContext, node: str) -> Built:
+    """A recording is built with the headers of its node."""
+    if not (reasons := asked.differences(news.context)):
+        return news
+    error = f"This machine and node {node} differ in {reasons[0].partition(': ')[0]}. Make them match."
+    return Built(news.id, msgspec.structs.replace(news.outcome, status=Status.FAILED, error=error))
 
 
 def _usage(entry: Path) -> Usage:

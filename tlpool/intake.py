@@ -3,24 +3,32 @@
 import concurrent.futures
 import os
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 
 from tlpool.cache.store import Cache
 from tlpool.calls import Packer, Snapshots
+from tlpool.compiler import toolchain
+from tlpool.destination import Destination
 from tlpool.dispatcher import Dispatcher
 from tlpool.errors import SetupError
 from tlpool.gpus import Profile
 from tlpool.jobs import Job, not_a_job
-from tlpool.ledger import JobFuture, Ledger
+from tlpool.ledger import JobFuture, Ledger, Submission
 from tlpool.results import Result
 
 _MAX_PRIORITY = 1 << 60
 
 
 class Intake:
-    def __init__(self, cache: Cache, dispatcher: Dispatcher, timeout: float) -> None:
+    def __init__(
+        self, cache: Cache, dispatcher: Dispatcher, timeout: float, env: Mapping[str, str], is_named: bool
+    ) -> None:
+        """`env` is the one that the workers start with. `is_named` if the caller has chosen the cache."""
         self.cache, self.dispatcher, self.timeout = cache, dispatcher, timeout
+        self.destination = Destination(cache.roots, is_named)
+        self._env = env
+        self._nvcc = toolchain.find_nvcc()
         self.closed = False
         self.pid = os.getpid()
         self._admitted: dict[str, Profile] = {}
@@ -42,7 +50,13 @@ class Intake:
                 raise SetupError(f"Two different GPU profiles are named {profile.name}. Rename one.")
 
     def packer(self, profile: Profile) -> Packer:
-        return Packer(profile, self._snapshots if self.on_cluster else None)
+        if not self.on_cluster and profile.kind == "cuda" and self._has_other_nvcc():
+            raise SetupError(
+                f"The pool started with the nvcc {self._nvcc}, and CUDA_HOME or PATH now leads to "
+                f"{toolchain.find_nvcc()}. Open a new pool."
+            )
+        snapshots = self._snapshots if self.on_cluster else None
+        return Packer(profile, snapshots, self._env, self.destination.variable())
 
     def submit_each(
         self, jobs: Iterable[Job], profile: Profile, timeout: float | None, priority: int = 0
@@ -52,6 +66,7 @@ class Intake:
             raise SetupError(f"priority must be a whole number, not {priority!r}.")
         self.admit(profile)
         packer = self.packer(profile)
+        submission = Submission(self.destination)
         for job in jobs:
             if not isinstance(job, Job):
                 raise not_a_job(job)
@@ -61,7 +76,7 @@ class Intake:
                 self._check_open()
                 self._pending.add(future)
                 future.add_done_callback(self._pending.discard)
-                self.dispatcher.submit(Ledger(future, call, code, timeout, priority))
+                self.dispatcher.submit(Ledger(future, call, code, timeout, priority, submission))
             yield future
 
     def close(self, cancel: bool) -> None:
@@ -75,6 +90,10 @@ class Intake:
         finally:
             cancel_all(list(self._pending.copy()))
             self.dispatcher.close()
+
+    def _has_other_nvcc(self) -> bool:
+        changed = any(os.environ.get(name) != self._env.get(name) for name in toolchain.NVCC_VARIABLES)
+        return changed and toolchain.find_nvcc() != self._nvcc
 
     def _check_open(self) -> None:
         if self.closed or os.getpid() != self.pid:

@@ -9,14 +9,18 @@ from typing import Any
 
 import msgspec
 
+from tlpool.build_context import BuildContext
 from tlpool.cache import notes
 from tlpool.cache.store import Cache
 from tlpool.compiler import load
+from tlpool.destination import Destination
 from tlpool.errors import JobsFailed
 from tlpool.jobs import Job
 from tlpool.messages import Asked, Call, Code, Outcome
-from tlpool.request import Usage
+from tlpool.request import Request, Usage
 from tlpool.results import Artifact, Result, Span, Status, headline
+
+_PLAIN = BuildContext()
 
 
 class JobFuture(Future[Result]):
@@ -41,6 +45,30 @@ class Ending:
     error: str | None = None
     path: Path | None = None
     usage: Usage = field(default_factory=Usage)
+    rejected: bool = False
+    request: Request | None = None  # only if the cache cannot hold its note
+
+
+@dataclass(frozen=True, slots=True)
+class Submission:
+    """What the jobs that were given in one call share."""
+
+    destination: Destination
+    # By key. Headers are left out, since the user may edit one meanwhile.
+    contexts: dict[str, BuildContext] = field(default_factory=dict)
+
+    def conflict(self, request: Request) -> str | None:
+        own = (
+            _PLAIN
+            if request.context.is_plain
+            else msgspec.structs.replace(request.context, headers={}, nvcc=None)
+        )
+        if reasons := own.differences(self.contexts.setdefault(request.key, own)):
+            return (
+                "Another job asks for the same key with other callbacks or compiler variables, "
+                f"and a cache holds one binary for each key. They differ in {reasons[0].partition(':')[0]}."
+            )
+        return None
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +87,8 @@ class Ledger:
     code: Code | None
     timeout: float
     priority: int
+    submission: Submission
+    again: bool = False  # it waited for a build in another context
     failure: Outcome | None = None
     node: str | None = None
     log: str = ""
@@ -72,6 +102,11 @@ class Ledger:
         self.log += outcome.log
         self.spans += outcome.spans
         self.seconds = dict(Counter(self.seconds) + Counter(outcome.seconds))
+
+    def restart(self) -> None:
+        self.again, self.failure = False, None
+        self.lines.clear()
+        self.endings.clear()
 
     def note(self, asked: Asked) -> None:
         artifact = Artifact(status=Status.FAILED, name="", error=asked.error, config=asked.config)
@@ -115,13 +150,15 @@ class Ledger:
             status=ending.status,
             error=ending.error,
             path=ending.path,
-            _load=functools.partial(_load, cache, artifact.key, ending.path) if ending.path else None,
+            _load=functools.partial(_load, cache, artifact.key, ending) if ending.path else None,
+            _rejected=ending.rejected,
             **msgspec.structs.asdict(ending.usage),
         )
 
 
-def _load(cache: Cache, key: str, path: Path) -> Any:
+def _load(cache: Cache, key: str, ending: Ending) -> Any:
     note = notes.read(cache, key)
-    if note is None or not path.is_dir():
+    request, path = note.request if note else ending.request, ending.path
+    if request is None or path is None or not path.is_dir():
         raise JobsFailed(f"Kernel {key} is no longer in the cache {cache.root}. Submit its job again.")
-    return load.load(note.request, path)
+    return load.load(request, path)

@@ -1,13 +1,21 @@
 """What a pool and its workers say to each other."""
 
+import sys
+
 import msgspec
 
+from tlpool.build_context import BuildContext
 from tlpool.gpus import Profile
 from tlpool.request import Request, Usage
 from tlpool.results import Span, Status
 
 WARNING_MARK = "tlpool: warning: "  # starts a line of a job's log that the caller should see
 MOVED_FLAGS = "TLPOOL_MOVED_FLAGS"  # in a context's env: flags that name shipped files, and their new forms
+
+
+def warn(warning: str) -> None:
+    """In a job's process."""
+    print(WARNING_MARK + warning, file=sys.stderr, flush=True)
 
 
 class Message(msgspec.Struct, frozen=True, tag=True):
@@ -26,6 +34,8 @@ class Context(msgspec.Struct, frozen=True):
 
     profile: Profile
     env: dict[str, str]
+    unset: tuple[str, ...] = ()  # variables that the caller has removed since the pool started
+    cwd: str | None = None
 
 
 class Origin(msgspec.Struct, frozen=True):
@@ -35,12 +45,25 @@ class Origin(msgspec.Struct, frozen=True):
     file: str | None  # set if the module was named by its file
     path: tuple[str, ...]  # the caller's own folders, to go on sys.path
     code: str | None = None  # the digest of a `Code`, on a cluster
+    linked: str | None = None  # another path to the file, through a symbolic link
+
+
+class Global(msgspec.Struct, frozen=True):
+    """A module's global in the caller. With neither `home` nor `pickled`, a job cannot take it."""
+
+    module: str
+    name: str  # dotted for an attribute
+    digest: str
+    text: str
+    home: str | None  # a function's own name
+    pickled: bytes | None
 
 
 class Call(msgspec.Struct, frozen=True):
     context: Context
     origin: Origin
     parts: tuple[bytes, ...]  # of the pickled job; jobs share those that are equal
+    state: tuple[Global, ...] = ()
 
     @property
     def payload(self) -> bytes:
@@ -55,6 +78,7 @@ class Asked(msgspec.Struct, frozen=True):
     tuner: int | None = None  # configs of one `@autotune` call share this
     config: str | None = None
     at_import: bool = False
+    cache_dir: str | None = None  # where the job's code has moved TileLang's cache
 
 
 class Outcome(msgspec.Struct, frozen=True):
@@ -65,6 +89,7 @@ class Outcome(msgspec.Struct, frozen=True):
     log: str = ""
     seconds: dict[str, float] = {}
     spans: tuple[Span, ...] = ()
+    rejected: bool = False  # the kernel itself does not compile, so trying again is useless
 
 
 # From the pool to a worker.
@@ -110,7 +135,13 @@ class Cancel(Message, frozen=True):
     id: int
 
 
-Order = Start | Cores | Code | Elaborate | Build | Cancel
+class Forget(Message, frozen=True):
+    """No job needs this `Code` any more."""
+
+    digest: str
+
+
+Order = Start | Cores | Code | Forget | Elaborate | Build | Cancel
 
 # From a worker to the pool.
 
@@ -155,6 +186,7 @@ class Built(Message, frozen=True):
     outcome: Outcome
     entries: tuple[Entry, ...] = ()
     usage: Usage = Usage()
+    context: BuildContext = BuildContext()
 
 
 News = Ready | Passed | Broken | Heartbeat | SetAside | Lost | Elaborated | Built

@@ -56,20 +56,21 @@ class Pool:
         timeout = checked_timeout(timeout)
         self._gpus = _resolve_all(gpus) or [profiles.default(environment.setting("TILELANG_DEFAULT_TARGET"))]
         cache = Cache(roots_from(cache_dir or environment.setting("TILELANG_CACHE_DIR")))
-        cache.open_for_writing()
+        cache.open()
+        env = dict(os.environ)
 
         def make_fleet(emit: Callable[[Event], None]) -> Fleet:
             if not uses_cluster(address):
                 if replicate or wait or placement != "default":
                     raise SetupError("placement, wait and replicate need a cluster. Give its address.")
                 cores = workers or environment.cpu_limit(capacity.default_cores())
-                return LocalFleet(emit, cache, cores, batch)
+                return LocalFleet(emit, cache, cores, batch, env)
             from tlpool.cluster.fleet import ClusterFleet
 
             cores = workers or environment.cpu_limit(None)
             return ClusterFleet(emit, cache, address, cores, batch, placement, wait)
 
-        self._intake = Intake(cache, Dispatcher(cache, make_fleet), timeout)
+        self._intake = Intake(cache, Dispatcher(cache, make_fleet), timeout, env, is_named=bool(cache_dir))
         atexit.register(self._abort)
         try:
             if replicate:

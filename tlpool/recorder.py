@@ -22,7 +22,7 @@ def record(path: str | os.PathLike[str]) -> Iterator[None]:
     Raises SetupError at the end if there was none, or if one could not be noted.
     """
     with appending(Path(path)), session.opened(Path(path), None) as journal:
-        with _environment(journal.session.environment()), attach.joined(journal.session):
+        with journal.session.entered(), attach.joined(journal.session):
             yield
         for kind, text in journal.news():
             if kind is Kind.WARNING:
@@ -53,17 +53,3 @@ def _outlook(writer: recording.Writer) -> str:
             "or remove it and start again."
         )
     return "This run added as many. If it held another program too, record that one again as well."
-
-
-@contextlib.contextmanager
-def _environment(settings: dict[str, str]) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in settings}
-    os.environ.update(settings)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value

@@ -46,6 +46,8 @@ class Kernel(msgspec.Struct, frozen=True):
     gpu: Profile
     env: dict[str, str] = {}  # TileLang's settings at the time
     tuner: str | None = None  # the configs of one `@autotune` call share this
+    cache_dir: str | None = None  # where the program's own code had moved TileLang's cache
+    set_by_program: tuple[str, ...] | None = None  # the settings that it was not started with
 
     def identity(self) -> tuple[str, str, tuple[str, ...]]:
         return self.gpu.name, self.request.key, self.request.callbacks

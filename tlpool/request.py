@@ -1,10 +1,14 @@
 """A request: one kernel that a job asked TileLang for, with all that its key depends on."""
 
+import contextlib
 import re
+import shlex
 import zlib
 from typing import Any
 
 import msgspec
+
+from tlpool.build_context import BuildContext
 
 CUTEDSL_CUBIN = "kernel.cubin"
 
@@ -48,6 +52,7 @@ class Request(msgspec.Struct, frozen=True):
     callbacks: tuple[str, ...]  # the user's, which change the binary and not the key
     script: bytes = b""  # the TIR as TileLang prints it for the key, deflated; only for explaining a miss
     aliases: tuple[str, ...] = ()  # other keys that the same call can have, which get a copy of the entry
+    context: BuildContext = BuildContext()
 
     @property
     def alias_entries(self) -> list[str]:
@@ -83,7 +88,7 @@ class Request(msgspec.Struct, frozen=True):
         """The user's compiler flags, word by word."""
         given = (self.compile_flags, (self.pass_configs or {}).get("tl.device_compile_flags"))
         lists = ([flags] if isinstance(flags, str) else flags or [] for flags in given)
-        return [word for flags in lists for flag in flags for word in flag.split()]
+        return [word for flags in lists for flag in flags for word in split(str(flag))]
 
     def __str__(self) -> str:
         params = [f"{p.dtype}[{', '.join(map(str, p.shape))}]" if p.shape else p.dtype for p in self.params]
@@ -93,3 +98,10 @@ class Request(msgspec.Struct, frozen=True):
         """Whether a file path is part of the key."""
         tir = zlib.decompress(self.tir).decode().replace("\\/", "/")  # TVM's JSON escapes slashes
         return path in f"{tir}{self.compile_flags}{self.pass_configs}"
+
+
+def split(flags: str) -> list[str]:
+    """Into words, as TileLang does."""
+    with contextlib.suppress(ValueError):  # TileLang will complain of the quotes
+        return shlex.split(flags)
+    return flags.split()

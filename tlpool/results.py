@@ -53,6 +53,7 @@ class Artifact:
     shared_memory: int | None = None
     spills: int | None = None
     threads: int | None = None
+    _rejected: bool = field(default=False, repr=False, compare=False)  # by a compiler
     _load: Callable[[], Any] | None = field(default=None, repr=False, compare=False)
 
     @property

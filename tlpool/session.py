@@ -9,8 +9,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
+import psutil
 
 from tlpool.boot.sitecustomize import VARIABLE
+from tlpool.compiler.environment import BUILD_SETTINGS, CACHE_DIR
 from tlpool.gpus import Profile
 
 
@@ -26,6 +28,7 @@ class Session(msgspec.Struct, frozen=True):
     journal: str
     output: str | None  # the recording; None for a check
     profile: Profile | None  # answers in place of a GPU, and nothing is compiled
+    settings: dict[str, str] = {}  # TileLang's, as the program is given them
 
     def tell(self, kind: Kind, text: str) -> bool:
         """False if nobody listens any more."""
@@ -48,6 +51,21 @@ class Session(msgspec.Struct, frozen=True):
         }
         hidden = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
         return settings | hidden if self.profile else settings
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        """The Python processes that this one starts meanwhile are in the session."""
+        settings = self.environment()
+        before = {name: os.environ.get(name) for name in settings}
+        os.environ.update(settings)
+        try:
+            yield
+        finally:
+            for name, value in before.items():
+                if value is None:
+                    os.environ.pop(name, None)
+                else:
+                    os.environ[name] = value
 
 
 def decode(variable: str | None) -> list[Session]:
@@ -91,5 +109,7 @@ class Journal:
 
 @contextlib.contextmanager
 def opened(output: Path | None, profile: Profile | None) -> Iterator[Journal]:
+    given = psutil.Process().environ()  # as it was before the program changed any
+    settings = {name: given[name] for name in (*BUILD_SETTINGS, CACHE_DIR) if name in given}
     with tempfile.NamedTemporaryFile(prefix="tlpool-session-") as file:
-        yield Journal(Session(file.name, str(output.absolute()) if output else None, profile))
+        yield Journal(Session(file.name, str(output.absolute()) if output else None, profile, settings))

@@ -4,6 +4,7 @@ They are listed in the note of a config that was built, which goes wherever that
 """
 
 import contextlib
+import re
 from collections.abc import Iterable, Iterator, Sequence
 
 import msgspec
@@ -11,7 +12,15 @@ import msgspec
 from tlpool.cache import notes
 from tlpool.cache.store import Cache, CacheError
 from tlpool.recording import Recorded
-from tlpool.results import Artifact, Result, Status, headline
+from tlpool.results import Artifact, Result, headline
+
+# Failures that mending the machine cures. Older notes hold some, so they are also ignored when read.
+_OF_THE_MACHINE = re.compile(
+    r"No space left|quota exceeded|cannot be (written|read|moved)|was cleared|cut short|is not whole"
+    r"|could not (write|save)|saved no cache entry|memory limit|MemoryError|bad_alloc|[oO]ut of memory"
+    r"|\[Errno \d+\]|No such file|cannot open source file|Permission denied|needs hipcc|another key"
+    r"|ImportError|ModuleNotFoundError|failed with no message|recorded while"
+)
 
 
 def tuner_of(result: Result) -> str | None:
@@ -22,7 +31,7 @@ def tuner_of(result: Result) -> str | None:
 
 def note(cache: Cache, results: Sequence[Result]) -> None:
     for configs in _families(results):
-        causes = {c.key: headline(c.error) for c in configs if c.key and c.status is Status.FAILED}
+        causes = {c.key: headline(c.error) for c in configs if c.key and c._rejected and _lasts(c.error)}
         built = next((c.key for c in configs if c.ok), None)
         if causes and built and (known := notes.read(cache, built)):
             with contextlib.suppress(CacheError):  # `check` then reports a miss, which errs on the safe side
@@ -32,7 +41,11 @@ def note(cache: Cache, results: Sequence[Result]) -> None:
 def causes(cache: Cache, hits: Iterable[str]) -> dict[str, str]:
     """By key, why the configs beside these were not built."""
     known = filter(None, (notes.read(cache, key) for key in hits))
-    return {key: cause for each in known for key, cause in each.unbuildable.items()}
+    return {key: cause for each in known for key, cause in each.unbuildable.items() if _lasts(cause)}
+
+
+def _lasts(cause: str | None) -> bool:
+    return not _OF_THE_MACHINE.search(cause or "")
 
 
 def _families(results: Sequence[Result]) -> Iterator[list[Artifact]]:

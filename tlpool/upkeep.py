@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tlpool import gpus, recording
+from tlpool.cache import entries
 from tlpool.cache.bundle import Needs
 from tlpool.cache.inventory import Item, Kind
 from tlpool.cache.store import Cache
 from tlpool.compiler.toolchain import Toolchain
-from tlpool.compiler.versions import SUPPORTED
 from tlpool.errors import SetupError
 from tlpool.recording import Recorded
 
@@ -79,8 +79,7 @@ def to_keep(
 
 
 def has_known_layout(item: Item) -> bool:
-    """Another version's whole entry could pass for a damaged one."""
-    return item.tilelang is None or item.tilelang.partition("_")[0] in SUPPORTED
+    return item.tilelang is None or entries.has_known_layout(item.path)
 
 
 def describe(needs: Needs) -> str:

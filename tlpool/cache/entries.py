@@ -15,12 +15,13 @@ from tlpool.messages import Entry
 
 BINARIES = "cuda-binaries"
 TUNED = "autotuner"
+KNOWN_VERSIONS = ("0.1.12", "0.1.16")
 _MANIFEST = "manifest.json"
 _METADATA = "metadata.json"
 _STEMS = ("device_kernel", "host_kernel", "params")  # CuTeDSL's sources end in .py, the others' in .cu
 _INDEXED_PARAMS = "params.json"  # it came with the manifest, in place of a pickle
 _RESULT_FILES = ("best_config.json", "function.pkl", "latency.json")
-_EXTRA_STEMS = ("resource_usage", "best_config", "function", "latency", "out_idx", "tlpool")
+_EXTRA_STEMS = ("resource_usage", "best_config", "function", "latency", "out_idx", "tlpool", "tlpool-context")
 _ELF_MAGIC = b"\x7fELF"
 _ELF_TABLES = struct.Struct("<32xQQ6xHHHH2x")  # offsets of the two tables, then their row sizes and counts
 
@@ -31,6 +32,11 @@ def is_binary(entry_path: str) -> bool:
 
 def is_tuned(entry_path: str) -> bool:
     return _folder_name(entry_path) == TUNED
+
+
+def has_known_layout(entry_path: str) -> bool:
+    """Another version's whole entry could pass for a damaged one."""
+    return entry_path.partition("/")[0].partition("_")[0] in KNOWN_VERSIONS
 
 
 def is_lone_file(entry_path: str) -> bool:

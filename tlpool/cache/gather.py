@@ -5,7 +5,8 @@ from pathlib import Path
 
 import msgspec
 
-from tlpool.cache import entries, notes
+from tlpool.build_context import BuildContext
+from tlpool.cache import entries, labels, notes
 from tlpool.cache.store import Cache, CacheError
 from tlpool.messages import Built, Entry
 from tlpool.request import Request
@@ -17,25 +18,25 @@ def publish(cache: Cache, key: str, built: Built) -> Path:
     for entry in built.entries:
         if entries.is_binary(entry.path):
             # Only a saving for later compiles, and in a shared cache its folder may be another user's.
+            # It has no record of its context, so TileLang would take it for any kernel of this source.
             with contextlib.suppress(CacheError):
-                cache.publish(entry)
+                if built.context.is_plain:
+                    cache.publish(entry)
         elif entry.path.endswith(f"/{key}"):
-            kernel = cache.publish(entry)
+            kernel = cache.publish(labels.with_context(entry, built.context))
     if kernel is None:
         raise CacheError("TileLang compiled the kernel, but saved no cache entry for it.")
     if note := note_of(cache, key):
-        publish_aliases(cache, note.request, kernel)
+        publish_aliases(cache, note.request, built.context)
         with contextlib.suppress(CacheError):
             notes.write(cache, msgspec.structs.replace(note, usage=built.usage))
     return kernel
 
 
-def publish_aliases(cache: Cache, request: Request, entry: Path) -> None:
+def publish_aliases(cache: Cache, request: Request, context: BuildContext) -> None:
     for alias in request.alias_entries:
-        if not cache.find(alias):
-            cache.publish(
-                Entry(alias, cache.read(request.entry.removesuffix(request.key) + entry.name).files)
-            )
+        if not cache.find(alias, context):
+            cache.publish(Entry(alias, cache.read(request.entry).files))
 
 
 def note_of(cache: Cache, key: str) -> notes.Note | None:

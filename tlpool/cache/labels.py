@@ -7,6 +7,8 @@ from collections.abc import Iterator
 
 import msgspec
 
+from tlpool import build_context
+from tlpool.build_context import BuildContext
 from tlpool.messages import Entry
 from tlpool.request import Param
 
@@ -63,6 +65,19 @@ def nvcc(entry: Entry) -> str | None:
     if "kernel.py" in entry.files:  # NVRTC and CuTeDSL sign a cubin in the same words
         return None
     return next(_after(b"Cuda compilation tools, release ", rb"[\d.]+, V([\d.]+)", entry), None)
+
+
+def context(entry: Entry) -> BuildContext:
+    if build_context.FILE in entry.files:
+        return build_context.decode(entry.files[build_context.FILE])
+    return BuildContext(nvcc=nvcc(entry))
+
+
+def with_context(entry: Entry, built: BuildContext) -> Entry:
+    """With a plain context, the entry stays just as TileLang would have written it."""
+    if built.is_plain and built.nvcc in (None, nvcc(entry)):
+        return entry
+    return Entry(entry.path, {**entry.files, build_context.FILE: built.encode()})
 
 
 def glibc(entry: Entry) -> tuple[int, ...]:

@@ -1,13 +1,17 @@
 """From a cache to a bundle, and from a bundle to a cache."""
 
+import hashlib
 import itertools
 import os
 import shutil
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import msgspec
+
+from tlpool.build_context import BuildContext
 from tlpool.cache import bundle, entries, inventory, labels, notes, spread
 from tlpool.cache.bundle import Needs, Summary
 from tlpool.cache.inventory import OWN_FILES, Item, Kind
@@ -24,6 +28,9 @@ class Moved:
     needs: Sequence[Needs] = ()
     left_out: list[str] = field(default_factory=list)  # each with its reason
     present: Counter[Kind] = field(default_factory=Counter)  # in the cache already
+    differences: Counter[str] = field(
+        default_factory=Counter
+    )  # between a kernel's build context and this machine
 
 
 def pack(cache: Cache, items: Sequence[Item], path: Path) -> Moved:
@@ -73,15 +80,27 @@ def pack(cache: Cache, items: Sequence[Item], path: Path) -> Moved:
     return moved
 
 
-def unpack(cache: Cache, path: Path, dry_run: bool = False) -> Moved:
-    """Nothing is written until the last member has been checked. What the cache has stays."""
+def unpack(
+    cache: Cache, path: Path, here: Callable[[BuildContext], BuildContext], dry_run: bool = False
+) -> Moved:
+    """Nothing is written until the last member has been checked. What the cache has stays, unless stale.
+
+    `here` gives this machine's counterpart of an entry's build context.
+    """
     inventory.refuse_inner_folder(cache.root)
     with bundle.reading(path) as reader:
         moved, size = Moved(needs=reader.summary.needs), 0
+        skipped: set[str] = set()
+        stale_sources: set[bytes] = set()
         try:
             for kind, entry in reader.members():
-                if _has(cache, kind, entry.path):
+                if kind is Kind.KERNEL and (edited := _compare(entry, here, moved)):
+                    moved.left_out.append(f"{entry.path}: {edited}.")
+                    stale_sources.add(hashlib.sha256(labels.device_source(entry)).digest())
+                    skipped.add(entry.path)
+                elif _has(cache, kind, entry.path) and not _supersedes(cache, kind, entry, here):
                     moved.present[kind] += 1
+                    skipped.add(entry.path)
                 else:
                     moved.counts[kind] += 1
                     size += sum(map(len, entry.files.values()))
@@ -95,8 +114,13 @@ def unpack(cache: Cache, path: Path, dry_run: bool = False) -> Moved:
         def publish(member: tuple[Kind, Entry]) -> tuple[Kind, str] | None:
             kind, entry = member
             try:
-                if _has(cache, kind, entry.path):
+                if entry.path in skipped:
                     return None
+                if (
+                    kind is Kind.TUNED
+                    and hashlib.sha256(labels.device_source(entry)).digest() in stale_sources
+                ):
+                    return kind, f"{entry.path}: its winner was built with another header."
                 if kind in OWN_FILES:
                     notes.put(cache, entry.path, *entry.files.values())
                 else:
@@ -109,6 +133,27 @@ def unpack(cache: Cache, path: Path, dry_run: bool = False) -> Moved:
             moved.counts[kind] -= 1
             moved.left_out.append(reason)
         return moved
+
+
+def _compare(entry: Entry, here: Callable[[BuildContext], BuildContext], moved: Moved) -> str | None:
+    """Names a header that differs, which would make the code wrong. Other differences are only noted."""
+    built = labels.context(entry)
+    wanted = here(built)
+    if entries.has_manifest(entry):  # its nvcc is in its key, which the bundle's needs cover
+        wanted = msgspec.structs.replace(wanted, nvcc=None)
+    for reason in wanted.differences(built):
+        if reason.startswith("header "):
+            return reason
+        moved.differences[reason] += 1
+    return None
+
+
+def _supersedes(cache: Cache, kind: Kind, entry: Entry, here: Callable[[BuildContext], BuildContext]) -> bool:
+    """Whether the bundle's copy suits this machine, and the cache's does not."""
+    if kind is not Kind.KERNEL or not (found := cache.examine(entry.path)):
+        return False
+    wanted = here(built := labels.context(entry))
+    return bool(wanted.differences(found.context)) and not wanted.differences(built)
 
 
 def _has(cache: Cache, kind: Kind, path: str) -> bool:

@@ -16,7 +16,8 @@ from typing import NamedTuple
 
 import psutil
 
-from tlpool.cache import entries
+from tlpool.build_context import BuildContext
+from tlpool.cache import entries, labels
 from tlpool.cache.patience import UNSEEN, Patience
 from tlpool.errors import SetupError
 from tlpool.messages import Entry
@@ -34,6 +35,7 @@ class Found(NamedTuple):
     root: Path
     path: Path
     damage: str | None
+    context: BuildContext = BuildContext()
 
 
 def roots_from(setting: str | os.PathLike[str] | None) -> tuple[Path, ...]:
@@ -52,6 +54,18 @@ class Cache:
         self.root = self.roots[0]
         self._staging = self.root / OWN_FOLDER / "staging"
         self.patiently = Patience()
+        self.unwritable: str | None = None
+
+    def open(self) -> None:
+        """A cache that holds kernels may be read-only. `unwritable` then says why."""
+        try:
+            self.open_for_writing()
+        except SetupError as error:
+            if not any(
+                next(root.glob("*/*/kernels/*"), None) for root in self.roots if os.access(root, os.R_OK)
+            ):
+                raise
+            self.unwritable = str(error)
 
     def open_for_writing(self) -> None:
         def prepare() -> list[Path]:
@@ -76,9 +90,24 @@ class Cache:
         """The entry that TileLang would try to load, whole or not. Changes nothing."""
         return self._examine(path, self.roots)
 
-    def find(self, path: str) -> Path | None:
-        """The whole entry that TileLang would load, or None. A damaged one is moved aside."""
-        return self._find(path, self.roots)
+    def find(self, path: str, context: BuildContext | None = None) -> Path | None:
+        """The whole entry that TileLang would load, unless it is stale. A damaged one is moved aside."""
+        found = self._find(path, self.roots)
+        return found.path if found and not (context and context.differences(found.context)) else None
+
+    def missing_folder(self, path: str) -> Path | None:
+        """A folder that TileLang makes before it looks for this entry, and could not make."""
+        for folder in self._tilelangs_folders(path):
+            there = next(each for each in (folder, *folder.parents) if os.path.exists(each))
+            if there != folder and not os.access(there, os.W_OK):
+                return folder
+        return None
+
+    def make_tilelangs_folders(self, path: str) -> None:
+        """TileLang fails without them once the cache is read-only, as in an image that another user runs."""
+        with contextlib.suppress(OSError):
+            for folder in self._tilelangs_folders(path):
+                self.make_folder(folder)
 
     def read(self, path: str) -> Entry:
         """An entry that is known to be in the cache."""
@@ -93,7 +122,7 @@ class Cache:
             raise CacheError(f"The cache entry {path} cannot be read: {error.strerror}.") from None
 
     def publish(self, entry: Entry) -> Path:
-        """Make an entry visible in one step. If another writer was first, its entry stands."""
+        """Make an entry visible in one step. Another writer's stands, unless its build context differs."""
         path = PurePosixPath(entry.path)
         if path.is_absolute() or ".." in path.parts or any("/" in name for name in entry.files):
             raise CacheError(f"The built entry {entry.path} points outside the cache.")
@@ -139,22 +168,38 @@ class Cache:
                 return found
         return None
 
-    def _find(self, path: str, roots: Sequence[Path]) -> Path | None:
+    def _tilelangs_folders(self, path: str) -> list[Path]:
+        if entries.is_binary(path):
+            return []
+        version, platform, *_ = path.split("/")
+        folders = [self.root / version / platform / name for name in ("kernels", ".staging")]
+        return folders + [self.root / "tmp"] * (version.partition("_")[0] == "0.1.12")
+
+    def _find(self, path: str, roots: Sequence[Path]) -> Found | None:
         found = self._examine(path, roots)
+        if found and found.damage and not entries.has_known_layout(path):
+            raise CacheError(
+                f"The cache entry {found.path} is of a TileLang version whose layout tlpool does not know, "
+                f"so it was left alone. By the known layouts, {found.damage}."
+            )
         if found and found.damage and found.root == self.root:
             self.move_aside(found.path)
             found = self._examine(path, roots[1:])
         # A damaged one in a later root is left: a rebuilt entry in the first root hides it.
-        return found.path if found and not found.damage else None
+        return found if found and not found.damage else None
 
     def _publish(self, entry: Entry) -> None:
         """Raises EEXIST or ENOTEMPTY if another writer was first, and its entry cannot be seen yet."""
-        if self._find(entry.path, [self.root]):
+        self.make_tilelangs_folders(entry.path)
+        old = self._find(entry.path, [self.root])
+        if old and old.context == labels.context(entry):
             return
         folder = self.root / entry.path
         with self.staging() as staged:
             self.fill(staged, entry)
             self.make_folder(folder.parent)
+            if old:
+                self._remove_stale(entry.path)
             try:
                 if entries.is_lone_file(entry.path):
                     os.link(staged / entries.binary_name(entry), folder)
@@ -166,6 +211,16 @@ class Cache:
                 ):
                     raise
             _sync_folder(folder.parent)
+
+    def _remove_stale(self, path: str) -> None:
+        """A tuning result holds a copy of its winner's binary, so it goes too."""
+        if not entries.is_binary(path):
+            source = labels.device_source(entries.read(self.root, path))
+            for copy in (self.root / path).parents[1].glob(f"{entries.TUNED}/*/device_kernel.*"):
+                if not entries.is_tuned(path) and copy.read_bytes() == source:
+                    self.move_aside(copy.parent)
+        with self.staging() as removed:
+            (self.root / path).rename(removed / "stale")
 
     def fill(self, staged: Path, entry: Entry) -> None:
         shared = self.is_shared()
@@ -204,7 +259,8 @@ def _look(root: Path, path: str) -> Found | None:
             mode = folder.stat().st_mode
         if not (stat.S_ISREG(mode) if entries.is_lone_file(path) else stat.S_ISDIR(mode)):
             return Found(root, folder, "it is the wrong kind of file")
-        return Found(root, folder, entries.damage(entries.read(root, path)))
+        entry = entries.read(root, path)
+        return Found(root, folder, entries.damage(entry), labels.context(entry))
     except (FileNotFoundError, NotADirectoryError):
         return None
 

@@ -191,14 +191,17 @@ def unpack(
     """
     from tlpool import upkeep
     from tlpool.cache import packing
+    from tlpool.cache.inventory import Kind
     from tlpool.cache.store import Cache, roots_from
-    from tlpool.compiler import toolchain
+    from tlpool.compiler import context, toolchain
 
     cache = Cache(roots_from(cache_dir))
-    moved = packing.unpack(cache, file, dry_run)
+    moved = packing.unpack(cache, file, context.counterpart, dry_run)
     _say(f"{'Would add' if dry_run else 'Added'} {_tally(moved.counts)} to {cache.root}.")
     if moved.present:
         _say(f"It already had {_tally(moved.present)}.")
+    for reason, count in moved.differences.items():
+        _log.warning(f"{Kind.KERNEL.count(count)} may differ from what this machine would compile. {reason}.")
     here = toolchain.describe()
     for needs in moved.needs:
         if lacking := " and ".join(upkeep.lacks(here, needs)):

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from tlpool.checking import Checked
 
 _REPORT_VERSION = 1
-_STATUSES = ("hit", "miss", "damaged", "failed", "unbuildable")
+_STATUSES = ("hit", "miss", "stale", "damaged", "failed", "unbuildable")
 
 
 class Command(TyperCommand):
@@ -80,7 +80,9 @@ def check(
         checking.Checked(str(rest.job), rest.gpu, None, Finding("failed", (str(rest.error),)))
         for rest in losses(batches)
     ]
-    for each in chain(checking.check(batches, Cache(roots_from(cache_dir)), address, workers, timeout), lost):
+    scope = checking.Scope(bool(cache_dir), own_variables=True, own_gpu=not gpu)
+    checked = checking.check(batches, Cache(roots_from(cache_dir)), address, workers, timeout, scope)
+    for each in chain(checked, lost):
         results.append(each)
         print(printable(each.finding.describe(f"{each.label} for {each.gpu}")))
     found = Counter(str(each.finding.status) for each in results)

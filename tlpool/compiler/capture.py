@@ -3,11 +3,14 @@
 import functools
 import inspect
 import itertools
+import os
 import sys
+import uuid
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import msgspec
 import tilelang
 from tilelang.autotuner.param import AutotuneResult
 from tilelang.autotuner.tuner import AutoTuner
@@ -15,7 +18,7 @@ from tilelang.cache.kernel_cache import KernelCache
 from tilelang.jit import JITImpl
 from tilelang.language.eager.builder import JITFunc
 
-from tlpool.compiler import fakes, keys, profile, versions
+from tlpool.compiler import environment, fakes, keys, profile, versions
 from tlpool.compiler.failures import explain
 from tlpool.compiler.standin import StandIn
 from tlpool.errors import nearest
@@ -46,18 +49,37 @@ class Recorder:
     def note(self, captured: Captured) -> None:
         if captured.request.key not in self.captured:
             self.captured[captured.request.key] = captured
-            self.asked.append(Asked(captured.request, captured.unbuildable, self.tuner, self.config))
+            self.asked.append(
+                Asked(
+                    captured.request,
+                    captured.unbuildable,
+                    self.tuner,
+                    self.config,
+                    cache_dir=environment.moved_cache(),
+                )
+            )
             self.on_request(captured)
+
+    def end_import(self) -> None:
+        """What was asked for so far is the module's own."""
+        self.asked[:] = [msgspec.structs.replace(asked, at_import=True) for asked in self.asked]
+        self.captured.clear()
 
 
 recorder = Recorder()
-_tuners = itertools.count()
+tuners = itertools.count()
+_RUN = uuid.uuid4().hex
 
 
 def begin(keywords: frozenset[str] = frozenset()) -> Recorder:
     global recorder
     recorder = Recorder(keywords)
     return recorder
+
+
+def tuner_name() -> str | None:
+    """Of the `@autotune` call that is under way, and unlike that of any other process's."""
+    return None if recorder.tuner is None else f"{_RUN}-{os.getpid()}-{recorder.tuner}"
 
 
 def install() -> None:
@@ -88,7 +110,8 @@ def _cached(cache: Any, /, *args: Any, **kwargs: Any) -> StandIn:
     if not tilelang.is_cache_enabled():
         raise RuntimeError("This code turns TileLang's cache off, so it would not use what tlpool builds.")
     key, inputs = keys.key_of(cache, *args, **kwargs)
-    captured = Captured(keys.to_request(key, inputs), cache, args, kwargs, profile.misfit(inputs["target"]))
+    request = keys.to_request(key, inputs)
+    captured = Captured(request, cache, args, kwargs, profile.misfit(request))
     recorder.note(captured)
     return StandIn(inputs, lambda: recorder.note(captured))
 
@@ -147,7 +170,7 @@ def _tune(tuner: Any, *_: Any, **__: Any) -> Any:
         return AutotuneResult(func=kernel.prim_func, kernel=kernel)
 
     good, errors = [], []
-    recorder.tuner = next(_tuners)
+    recorder.tuner = next(tuners)
     try:
         for config in configs:
             recorder.config = ", ".join(f"{name}={value!r}" for name, value in config.items())

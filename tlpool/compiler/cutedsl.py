@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
-import tvm
+from tilelang import tvm
 
 from tlpool.compiler.failures import explain
 from tlpool.nvcc import cubin

@@ -10,15 +10,17 @@ from tilelang.autotuner.tuner import AutoTuneImpl
 from tilelang.jit import JITImpl
 from tvm.tirx import PrimFunc
 
-from tlpool.compiler import candidates, capture, deferred, fakes, pickling
+from tlpool.compiler import candidates, capture, deferred, fakes, module_state, pickling, profile
 from tlpool.compiler.standin import StandIn
 from tlpool.errors import nearest
 from tlpool.jobs import Job
+from tlpool.messages import Call
 
 
-def run(payload: bytes, module: ModuleType | None) -> None:
-    """Run the job, so that the current recorder holds what it asks for."""
-    job: Job = pickling.loads(payload)
+def run(call: Call, module: ModuleType | None) -> str:
+    """Run the job, so that the current recorder holds what it asks for. Returns a hint, if that is none."""
+    job: Job = pickling.loads(call.payload)
+    module_state.restore(call.state, profile.was_asked)
     capture.recorder.keywords = frozenset(job.kwargs)
     candidates.apply(job)
     options = {
@@ -37,15 +39,9 @@ def run(payload: bytes, module: ModuleType | None) -> None:
         )
     elif isinstance(result, StandIn):
         result.note_use()
-    if not capture.recorder.asked:
-        hint = (
-            " It returned a kernel function: make this job the factory of another."
-            if callable(result)
-            else ""
-        )
-        if fakes.taken:
-            hint = f" The op {fakes.taken[-1]} took its fake path: call the function behind it."
-        raise LookupError(f"The job asked TileLang for no kernel.{hint}")
+    if fakes.taken:
+        return f" The op {fakes.taken[-1]} took its fake path: call the function behind it."
+    return " It returned a kernel function: make this job the factory of another." if callable(result) else ""
 
 
 def kernel_of(job: Job, module: ModuleType | None) -> Any:

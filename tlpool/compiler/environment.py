@@ -7,7 +7,7 @@ import os
 import pkgutil
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from tlpool.errors import SetupError
 
@@ -42,6 +42,13 @@ RUN_SETTINGS = (
 )
 FORWARDED = BUILD_SETTINGS + RUN_SETTINGS
 _SKIPS_COMPILING = "TVM_COMPILE_FORCE_FALLBACK"  # its entries hold source, to be compiled at launch
+CACHE_DIR = "TILELANG_CACHE_DIR"
+_NODES_OWN = re.compile(
+    r"_|PATH|HOME|USER|PWD|OLDPWD|SHLVL|HOSTNAME|TMPDIR|CC|CXX|CPATH|CPLUS_INCLUDE_PATH|GLIBC_TUNABLES|TQDM_DISABLE|\w+_NUM_THREADS"
+    r"|(LD|RAY|TLPOOL|TILELANG|TVM|CUDA|ROCM|HIP|NVCC|CUTE_DSL|PYTORCH|TORCHINDUCTOR|KMP)_\w+|PYTHON\w+"
+    r"|TL_\w+_PATH|TL_LOWER_TRACE\w*|PYTEST_CURRENT_TEST"
+)
+_cache: dict[str, str | None] = {}
 
 
 def setting(name: str) -> str | None:
@@ -67,6 +74,32 @@ def forwarded() -> dict[str, str]:
     return settings
 
 
+def build_settings() -> dict[str, str]:
+    return {name: value for name in BUILD_SETTINGS if (value := setting(name)) is not None}
+
+
+def portable(env: Mapping[str, str]) -> dict[str, str]:
+    """Without the variables that describe a machine or a process, or that tlpool sets."""
+    return {name: value for name, value in env.items() if not _NODES_OWN.fullmatch(name)}
+
+
+def watch_cache(given: str | None, private: str | None = None) -> None:
+    """Have `moved_cache` compare with this value of the variable. TileLang itself is kept to `private`."""
+    _cache.update(given=given, private=private)
+    if private:
+        sys.modules["tilelang"].env.TILELANG_CACHE_DIR = private
+
+
+def moved_cache() -> str | None:
+    """Where the user's code has pointed TileLang's cache, as SGLang does when it is imported."""
+    now = setting(CACHE_DIR)
+    if now == _cache.get("private"):
+        now = os.environ.get(CACHE_DIR)
+    if now is None or now == _cache.get("given"):
+        return None
+    return os.pathsep.join(os.path.abspath(os.path.expanduser(root)) for root in now.split(os.pathsep))
+
+
 def as_recorded(then: Mapping[str, str], now: Mapping[str, str]) -> dict[str, str]:
     """A recorded kernel is built as it would have been, and logged and timed as the caller asks."""
     return {name: value for name, value in then.items() if name in BUILD_SETTINGS} | {
@@ -74,9 +107,9 @@ def as_recorded(then: Mapping[str, str], now: Mapping[str, str]) -> dict[str, st
     }
 
 
-def adopt(settings: Mapping[str, str]) -> None:
+def adopt(settings: Mapping[str, str], unset: Sequence[str] = ()) -> None:
     """In a worker's process: take the caller's settings in place of the node's."""
-    for name in (*FORWARDED, _SKIPS_COMPILING):
+    for name in (*FORWARDED, *unset, _SKIPS_COMPILING):
         os.environ.pop(name, None)
     os.environ.update(settings)
     if "tilelang" not in sys.modules:

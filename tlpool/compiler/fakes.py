@@ -4,18 +4,14 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from tlpool.messages import WARNING_MARK
+from tlpool.messages import warn
 
 _TORCHS_OWN = ("aten", "prims", "c10d", "_c10d_functional", "quantized")
 
 taken: list[str] = []
 
 
-def _to_log(warning: str) -> None:
-    print(WARNING_MARK + warning, file=sys.stderr, flush=True)
-
-
-on_fake_path: Callable[[str], None] = _to_log
+on_fake_path: Callable[[str], None] = warn
 
 
 def install() -> None:

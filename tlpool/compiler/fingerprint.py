@@ -1,10 +1,12 @@
-"""A digest of the user's reference and input supplier, so that an edit to one voids its saved trials.
+"""A digest of a user's function, so that an edit to it voids what it gave: saved trials, or a binary.
 
 It follows what the code names, not whole files: a longer list of configs beside it changes nothing.
 """
 
+import contextlib
 import functools
 import hashlib
+import os
 import sys
 import types
 from collections.abc import Iterator
@@ -13,14 +15,18 @@ from typing import Any
 from tlpool.code import is_installed
 
 
-def of(*things: Any) -> str:
+def of(*things: Any, files: bool = False) -> str:
+    """With `files`, a string or a path that names a file stands for its contents too."""
     digest = hashlib.sha256()
-    for part in _parts(things, {}):
+    for part in _parts(things, {}, files):
         digest.update(part if isinstance(part, bytes) else ascii(part).encode())
     return digest.hexdigest()
 
 
-def _parts(thing: Any, seen: dict[int, Any]) -> Iterator[object]:
+def _parts(thing: Any, seen: dict[int, Any], files: bool) -> Iterator[object]:
+    if files and isinstance(thing, str | os.PathLike) and os.path.isfile(thing):
+        with contextlib.suppress(OSError), open(thing, "rb") as file:
+            yield hashlib.file_digest(file, "sha256").digest()
     if thing is None or isinstance(thing, str | bytes | int | float | complex):
         yield repr(thing)
         return
@@ -35,7 +41,7 @@ def _parts(thing: Any, seen: dict[int, Any]) -> Iterator[object]:
             yield thing.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().tobytes()
         return
     for inner in _contents(thing):
-        yield from _parts(inner, seen)
+        yield from _parts(inner, seen, files)
 
 
 def _contents(thing: Any) -> list[Any]:

@@ -2,16 +2,18 @@
 
 import copy
 import json
+import os
 import zlib
 from collections.abc import Callable
 from contextvars import ContextVar
 from pathlib import PurePosixPath
 from typing import Any
 
-import tvm
+import msgspec
+from tilelang import tvm
 from tilelang.cache.kernel_cache import KernelCache
 
-from tlpool.compiler import callbacks, versions
+from tlpool.compiler import callbacks, context, versions
 from tlpool.request import Param, Request
 
 Keyed = tuple[str, dict[str, Any]]  # a key, and the inputs that it was made from
@@ -96,7 +98,7 @@ def entry_of(key: str) -> str:
 def to_request(key: str, inputs: dict[str, Any]) -> Request:
     func = inputs["func"]
     options = json.loads(json.dumps([inputs[name] for name in ("out_idx", "pass_configs", "compile_flags")]))
-    return Request(
+    request = Request(
         key=key,
         entry=entry_of(key),
         name=_text(func.attrs["global_symbol"]),
@@ -114,6 +116,7 @@ def to_request(key: str, inputs: dict[str, Any]) -> Request:
         script=zlib.compress(inputs["script"].encode(), 1),
         aliases=inputs["aliases"],
     )
+    return msgspec.structs.replace(request, context=context.of(request, os.environ, callbacks.digests()))
 
 
 def to_call(request: Request) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:

@@ -18,9 +18,9 @@ import msgspec
 from tilelang.contrib import nvcc
 from tvm.contrib import cc
 
-from tlpool import differences
+from tlpool import differences, headers
 from tlpool.cache import entries
-from tlpool.compiler import backends, cutedsl, environment, keys, versions
+from tlpool.compiler import backends, context, cutedsl, environment, keys, versions
 from tlpool.compiler.capture import Captured
 from tlpool.nvcc import host
 from tlpool.nvcc.command import DeviceBuild
@@ -84,7 +84,8 @@ class _Commands:
         if dash_o != "-o" or self.device is not None:
             raise RuntimeError(f"TileLang runs nvcc in a way that tlpool does not know: {command}")
         before, after = environment.nvcc_flags()
-        self.device = DeviceBuild((flags[0], *before, *flags[1:], *after), Path(source).read_text())
+        words = headers.anchored([*before, *flags[1:], *after], context.working_folder())
+        self.device = DeviceBuild((flags[0], *words), Path(source).read_text())
         return _succeed(output)
 
     def _gxx(self, command: list[str], **_: Any) -> Any:

@@ -7,6 +7,7 @@ TileLang is imported only where it is needed, since a recorded program may ask t
 """
 
 import contextlib
+import json
 import os
 import sys
 from collections.abc import Callable
@@ -15,7 +16,8 @@ from typing import Any, NoReturn
 import torch
 
 from tlpool.gpus import Profile, capability
-from tlpool.messages import WARNING_MARK
+from tlpool.messages import warn
+from tlpool.request import Request
 
 # Of torch's device properties, those that describe a model and so belong in a profile.
 PROPERTIES = (
@@ -85,6 +87,7 @@ _NEEDS_A_CARD = (
 
 unanswered: list[str] = []
 on_refusal: Callable[[str], None] | None = None
+was_asked = False
 _installed: Profile | None = None
 
 
@@ -103,10 +106,9 @@ def install(profile: Profile) -> None:
     targets.auto_detect_target = lambda: target
     default = env.get_default_target()
     if default != "auto" and not suits(default, profile):
-        print(
-            f"{WARNING_MARK}{profile.name} cannot run TILELANG_DEFAULT_TARGET, "
-            f"{os.environ.pop('TILELANG_DEFAULT_TARGET')}, so its kernels are built for {profile.arch}.",
-            file=sys.stderr,
+        warn(
+            f"{profile.name} cannot run TILELANG_DEFAULT_TARGET, "
+            f"{os.environ.pop('TILELANG_DEFAULT_TARGET')}, so its kernels are built for {profile.arch}."
         )
     answer_torch(profile)
     if profile.kind != "c":
@@ -123,8 +125,11 @@ def target_of(profile: Profile) -> Any:
     return Target({"kind": "cuda", "arch": profile.arch}) if profile.kind == "cuda" else "c"
 
 
-def misfit(target: Any) -> str | None:
-    """Why a kernel for this target is not one for the installed GPU type, if it is not."""
+def misfit(request: Request) -> str | None:
+    """Why a kernel is not one for the installed GPU type, if it is not."""
+    from tvm.target import Target
+
+    target = Target(json.loads(request.target))
     if _installed is None or target.kind.name in ("c", "llvm") or _runs_on(target, _installed):
         return None
     named = target.attrs.get("arch") or target.attrs.get("mcpu") or target.kind.name
@@ -164,7 +169,14 @@ def _refuse(message: str) -> NoReturn:
     raise Unanswered(message)
 
 
+def _answer(value: Any) -> Any:
+    global was_asked
+    was_asked = True
+    return value
+
+
 def _figure(profile: Profile, name: str, question: str) -> Any:
+    _answer(None)
     figure = {**profile.properties, **profile.attributes}.get(name)
     if figure is None:
         _refuse(
@@ -202,8 +214,8 @@ def answer_torch(profile: Profile) -> Callable[[], None]:
 
     card = Properties()
     answers: dict[str, Any] = {
-        "is_available": lambda: True,
-        "device_count": lambda: 1,
+        "is_available": lambda: _answer(True),
+        "device_count": lambda: _answer(1),
         "current_device": lambda: 0,
         "set_device": lambda device: None,
         "device": Device,

@@ -75,7 +75,7 @@ def installed_after(scratch: Path) -> Iterator[None]:
 def _install(library: Path) -> None:
     import tilelang
 
-    if tilelang.__version__ not in _VERSIONS:
+    if tilelang.__version__.partition("+")[0] not in _VERSIONS:
         return
     tvm = ctypes.CDLL("libtvm_compiler.so", os.RTLD_NOLOAD)
     described = {f"Z3_{name}": form for form, names in _SIGNATURES.items() for name in names.split()}

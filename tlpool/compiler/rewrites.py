@@ -64,7 +64,7 @@ class _Shelf:
 
 
 def install(folder: Path) -> None:
-    if tilelang.__version__ in _VERSIONS:
+    if tilelang.__version__.partition("+")[0] in _VERSIONS:
         shelf = _Shelf(folder)
         utils.get_ast = _share_trees(shelf, utils.get_ast)
         rewriter._macro_template = _share_macros(shelf, rewriter._macro_template)

@@ -1,11 +1,47 @@
 """What a captured compile returns in place of a JITKernel."""
 
+import re
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
-import tvm
+from tilelang import JITKernel, tvm
 from tilelang.engine.lower import extrac_params
+
+from tlpool.results import headline
+
+_SET_BY_A_COMPILE = ("backend", "backend_context", "target_host", "verbose")
+
+# A program that catches one of these takes a path that it would not take on a GPU.
+errors: list[str] = []
+on_error: Callable[[str], None] | None = None
+
+
+class MetaErrors(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    """Notes each use of a tensor that fails because it is a meta tensor."""
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        try:
+            return function(*args, **(kwargs or {}))
+        except Exception as error:
+            if re.search(r"\bmeta\b", headline(str(error)), re.I):
+                _note(f"{getattr(function, '__name__', 'An operation')}() failed: {headline(str(error))}")
+            raise
+
+
+def caught() -> str | None:
+    """Why a job that has ended well may still have missed kernels."""
+    if not errors:
+        return None
+    cause = "The job caught an error that it would not meet on a GPU, so it may have skipped kernels."
+    return f"{cause} {errors[0]}"
+
+
+def _note(error: str) -> str:
+    errors.append(error)
+    if on_error:
+        on_error(error)
+    return error
 
 
 class StandIn:
@@ -38,7 +74,9 @@ class StandIn:
         return outputs[0] if len(outputs) == 1 else outputs
 
     def __getattr__(self, name: str) -> NoReturn:
-        raise AttributeError(f"Under a GPU profile kernels are not compiled, so this one has no {name!r}.")
+        message = f"Under a GPU profile kernels are not compiled, so this one has no {name!r}."
+        is_real = not name.startswith("_") and (hasattr(JITKernel, name) or name in _SET_BY_A_COMPILE)
+        raise AttributeError(_note(message) if is_real else message)
 
     def _sizes(self, args: tuple[Any, ...]) -> dict[Any, Any]:
         """The value of each symbolic size that the arguments reveal."""
@@ -62,9 +100,8 @@ class _Unsized:
         self._size = size
 
     def __getattr__(self, name: str) -> NoReturn:
-        raise AttributeError(
-            f"This output has no {name!r}: no argument of its call gives the size {self._size}."
-        )
+        message = f"This output has no {name!r}: no argument of its call gives the size {self._size}."
+        raise AttributeError(message if name.startswith("_") else _note(message))
 
 
 def _output(param: Any, sizes: dict[Any, Any]) -> Any:

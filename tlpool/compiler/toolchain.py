@@ -15,6 +15,8 @@ from tlpool.errors import SetupError
 from tlpool.gpus import Profile
 from tlpool.request import Request
 
+NVCC_VARIABLES = ("CUDA_HOME", "CUDA_PATH", "PATH")
+
 
 class Toolchain(msgspec.Struct, frozen=True):
     tilelang: str | None
@@ -51,14 +53,14 @@ class Toolchain(msgspec.Struct, frozen=True):
 
 
 def describe() -> Toolchain:
-    return Toolchain(version_of("tilelang"), _nvcc_version(), platform.machine(), platform.libc_ver()[1])
+    return Toolchain(version_of("tilelang"), nvcc_version(), platform.machine(), platform.libc_ver()[1])
 
 
 def require(profile: Profile) -> None:
     """Refuse at once a GPU type that this machine has no compiler for."""
     if version_of("tilelang") is None:
         raise SetupError("TileLang is not installed. Run `pip install tilelang`.")
-    if version_of("tilelang") == "0.1.12" and os.pathsep in (environment.setting("TILELANG_CACHE_DIR") or ""):
+    if release() == "0.1.12" and os.pathsep in (environment.setting("TILELANG_CACHE_DIR") or ""):
         raise SetupError(
             "TILELANG_CACHE_DIR is a list of folders, which TileLang 0.1.12 cannot read. Name one."
         )
@@ -102,7 +104,7 @@ def optional_compilers() -> dict[str, str]:
     return {name: version for name, version in found.items() if version}
 
 
-def _nvcc_version() -> str | None:
+def nvcc_version() -> str | None:
     if (nvcc := find_nvcc()) is None:
         return None
     try:
@@ -110,6 +112,11 @@ def _nvcc_version() -> str | None:
     except (OSError, subprocess.SubprocessError):
         return None
     return found[1] if (found := re.search(r"\bV(\d+\.\d+\.\d+)", banner)) else None
+
+
+def release() -> str | None:
+    """TileLang's version without a local label such as `+cu128`."""
+    return (version := version_of("tilelang")) and version.partition("+")[0]
 
 
 def version_of(package: str) -> str | None:

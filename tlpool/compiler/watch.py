@@ -7,7 +7,6 @@ import contextlib
 import functools
 import gc
 import json
-import os
 import sys
 import uuid
 from collections.abc import Callable
@@ -23,7 +22,8 @@ from tilelang.jit import JITImpl
 from tlpool import gpus, recording
 from tlpool.cache.lookup import Lookup
 from tlpool.cache.store import Cache, roots_from
-from tlpool.compiler import attach, callbacks, capture, environment, fakes, keys, profile, versions
+from tlpool.compiler import attach, callbacks, capture, environment, fakes, keys, profile, standin, versions
+from tlpool.compiler.environment import BUILD_SETTINGS
 from tlpool.compiler.failures import explain
 from tlpool.gpus import Profile
 from tlpool.request import Request
@@ -31,7 +31,6 @@ from tlpool.session import Kind, Session
 
 _tuner: ContextVar[str | None] = ContextVar("tuner", default=None)
 _writers: dict[str, recording.Writer] = {}  # by journal
-_RUN = uuid.uuid4().hex
 
 
 def install(simulated: Profile | None) -> None:
@@ -42,6 +41,8 @@ def install(simulated: Profile | None) -> None:
         capture.install()
         capture.begin().on_request = _on_captured
         fakes.on_fake_path = functools.partial(attach.tell, Kind.WARNING)
+        standin.on_error = _stand_in_failed
+        standin.MetaErrors().__enter__()
         return
     keys.listen(_on_key)
     _wrap(AutoTuner, "_ensure_jit_functions", _mark_configs)
@@ -77,8 +78,11 @@ def _checking() -> bool:
 
 def _on_captured(captured: capture.Captured) -> None:
     if not profile.unanswered:  # after that the program is guessing, and the session has failed
-        tuner = capture.recorder.tuner
-        _see(lambda: captured.request, None if tuner is None else f"{_RUN}-{os.getpid()}-{tuner}")
+        _see(lambda: captured.request, capture.tuner_name())
+
+
+def _stand_in_failed(error: str) -> None:
+    attach.tell(Kind.ERROR, f"The program met an error that it would not meet on a GPU. {error}")
 
 
 def _on_key(key: str, inputs: dict[str, Any]) -> None:
@@ -92,7 +96,10 @@ def _see(make_request: Callable[[], Request], tuner: str | None, check: bool = T
         for each in _recordings():
             assert each.output is not None
             writer = _writers.setdefault(each.journal, recording.Writer(Path(each.output)))
-            writer.add(recording.Kernel(request, _gpu_of(request), environment.forwarded(), tuner))
+            environment.watch_cache(each.settings.get(environment.CACHE_DIR))
+            settings, cache_dir = environment.forwarded(), environment.moved_cache()
+            own = [name for name in BUILD_SETTINGS if settings.get(name) != each.settings.get(name)]
+            writer.add(recording.Kernel(request, _gpu_of(request), settings, tuner, cache_dir, tuple(own)))
         if check and _checking():
             cache = Cache(roots_from(tilelang.env.TILELANG_CACHE_DIR))
             if (finding := Lookup(cache).of(request)).status != "hit":

@@ -117,8 +117,10 @@ class Meter:
     def expired(self, phase: str, stack: str = "") -> Failure:
         return Failure(Status.TIMEOUT, f"The deadline of {self.timeout:g} s passed in phase {phase}.{stack}")
 
-    def outcome(self, status: Status = Status.BUILT, error: str | None = None) -> Outcome:
-        return Outcome(status, error, self.log, self.seconds, tuple(self.spans))
+    def outcome(
+        self, status: Status = Status.BUILT, error: str | None = None, rejected: bool = False
+    ) -> Outcome:
+        return Outcome(status, error, self.log, self.seconds, tuple(self.spans), rejected)
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,8 @@ from pathlib import Path
 
 import msgspec
 
-from tlpool.cache import entries
+from tlpool.build_context import BuildContext
+from tlpool.cache import entries, labels
 from tlpool.messages import Code, Entry
 from tlpool.nvcc import command, host, merge
 from tlpool.nvcc.plan import Plan
@@ -24,6 +25,7 @@ from tlpool.worker.processes import Children, Failure, Mishap
 
 REMEMBERED_BYTES = 32 << 20
 _PRECOMPILE_SECONDS = 60
+_Key = tuple[str, str]  # a device binary's entry, and the digest of its build context
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class _Binary:
 class _Attempt:
     """A compile that others wait for. Its failure is theirs too, or each would fail in turn."""
 
-    timeout: float
+    seconds: float  # that its job had left
     ended: asyncio.Event = field(default_factory=asyncio.Event)
     failure: Failure | None = None
 
@@ -49,18 +51,20 @@ class Finisher:
         self._scratch = scratch
         self._batches = Batches(cores, children, scratch) if batch else None
         self._roots = [Path(root) for root in roots]
-        self._binaries: dict[str, _Binary] = {}  # by entry, oldest first
-        self._compiling: dict[str, _Attempt] = {}
+        self._binaries: dict[_Key, _Binary] = {}  # oldest first
+        self._compiling: dict[_Key, _Attempt] = {}
         self._headers: dict[tuple[str, ...], asyncio.Task[Path | None]] = {}
 
     async def finish(
-        self, plan: Plan, meter: Meter, code: Code | None, reuse: bool = True
+        self, plan: Plan, meter: Meter, code: Code | None, context: BuildContext, reuse: bool = True
     ) -> tuple[tuple[Entry, ...], Usage]:
         if plan.device is None or plan.host is None:
             return plan.entries, plan.usage
         (path,) = [entry.path for entry in plan.entries if entries.is_binary(entry.path)]
         device = self.with_shipped_headers(plan.device, code) if code else plan.device
-        binary = await (self._binary(path, device, meter) if reuse else self._compile(device, meter, None))
+        binary = await (
+            self._binary(path, context, device, meter) if reuse else self._compile(device, meter, None)
+        )
         library = await self._link(plan.host, binary.data, meter)
         filled = []
         for entry in plan.entries:
@@ -72,39 +76,50 @@ class Finisher:
             binary.usage, shared_memory=shared, threads=plan.usage.threads
         )
 
+    def forget_binaries(self, context: BuildContext) -> None:
+        digest = context.digest()
+        self._binaries = {key: binary for key, binary in self._binaries.items() if key[1] != digest}
+
+    def forget_code(self, digest: str) -> None:
+        shutil.rmtree(self._scratch / f"code-{digest}", ignore_errors=True)
+
     def precompile(self, stub: host.HostBuild) -> "asyncio.Task[Path | None]":
         key = (stub.compiler, *stub.flags, stub.prelude())
         if key not in self._headers:
             self._headers[key] = asyncio.create_task(self._precompile(stub))
         return self._headers[key]
 
-    async def _binary(self, path: str, device: command.DeviceBuild, meter: Meter) -> _Binary:
+    async def _binary(
+        self, path: str, context: BuildContext, device: command.DeviceBuild, meter: Meter
+    ) -> _Binary:
         """Kernels that differ only in their grid share one device source, which is compiled once."""
-        while other := self._compiling.get(path):
+        key = path, context.digest()
+        while other := self._compiling.get(key):
             await other.ended.wait()
             if other.failure and other.failure.status is Status.FAILED:
-                raise Failure(Status.FAILED, other.failure.error)
-            if other.failure and meter.timeout <= other.timeout:
+                raise Failure(Status.FAILED, other.failure.error, other.failure.rejected)
+            if other.failure and meter.remaining <= other.seconds:
                 raise meter.expired("nvcc")
-        if known := self._binaries.get(path) or self._from_cache(path):
+        if known := self._binaries.get(key) or self._from_cache(path, context):
             return known
-        attempt = self._compiling[path] = _Attempt(meter.timeout)
+        attempt = self._compiling[key] = _Attempt(meter.remaining)
         try:
-            binary = self._binaries[path] = await self._compile(device, meter, self._batches)
+            binary = await self._compile(device, meter, self._batches)
         except Failure as failure:
             attempt.failure = failure
             raise
         finally:
-            self._compiling.pop(path).ended.set()
+            self._compiling.pop(key).ended.set()
+        self._binaries[key] = binary
         while sum(len(kept.data) for kept in self._binaries.values()) > REMEMBERED_BYTES:
             del self._binaries[next(iter(self._binaries))]
         return binary
 
-    def _from_cache(self, path: str) -> _Binary | None:
-        for root in self._roots:
+    def _from_cache(self, path: str, context: BuildContext) -> _Binary | None:
+        for root in self._roots if context.is_plain else ():  # a device binary has no record of its context
             with contextlib.suppress(OSError):
                 entry = entries.read(root, path)
-                if entries.damage(entry) is None:
+                if entries.damage(entry) is None and context.nvcc in (None, labels.nvcc(entry)):
                     return _Binary(entry.files[entries.binary_name(entry)], Usage())
         return None
 
@@ -151,7 +166,9 @@ class Finisher:
             succeeded, printed = await self._children.run(tool, folder, shift.meter.remaining)
         if not succeeded:
             errors = command.errors(printed.replace(f"{folder}{os.sep}", ""))
-            raise _Refused(Status.FAILED, f"{Path(tool[0]).name}: {errors or 'failed with no message'}")
+            raise _Refused(
+                Status.FAILED, f"{Path(tool[0]).name}: {errors or 'failed with no message'}", bool(errors)
+            )
         return printed
 
     def with_shipped_headers(self, device: command.DeviceBuild, code: Code) -> command.DeviceBuild:

@@ -6,8 +6,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-import msgspec
-
 from tlpool import messages
 from tlpool.cache.store import Cache
 from tlpool.compiler import toolchain
@@ -15,7 +13,7 @@ from tlpool.gpus import Profile
 from tlpool.worker import capacity, limits, wire
 from tlpool.worker.handle import WorkerGone, WorkerHandle
 
-NEWS = msgspec.msgpack.Decoder(messages.News)
+NEWS = wire.Decoder(messages.News)
 MAX_FALSE_STARTS = 4
 
 
@@ -76,9 +74,16 @@ class LocalFleet:
 
     ships_code = False
 
-    def __init__(self, emit: Callable[[Event], None], cache: Cache, cores: int | None, batch: bool) -> None:
+    def __init__(
+        self,
+        emit: Callable[[Event], None],
+        cache: Cache,
+        cores: int | None,
+        batch: bool,
+        env: Mapping[str, str],
+    ) -> None:
         limits.settings()  # refuses a bad one here, and not in the worker
-        self._emit = emit
+        self._emit, self._env = emit, env
         self._start = messages.Start(socket.gethostname(), batch, tuple(map(str, cache.roots)))
         self._cores = cores or capacity.default_cores()
         self._gpus: frozenset[str] = frozenset()
@@ -131,6 +136,8 @@ class LocalFleet:
                 if false_starts == MAX_FALSE_STARTS:
                     self._fault = f"The worker cannot start: {gone}."
                 reason = str(gone)
+            except Exception as error:  # or the jobs would wait for ever
+                reason = self._fault = f"The worker cannot be used: {error!r}."
             else:
                 reason = self._fault or "the pool closed"
             with self._lock:
@@ -144,7 +151,7 @@ class LocalFleet:
             if self._closed:
                 return
             self._name = name
-            handle = self._handle = WorkerHandle()
+            handle = self._handle = WorkerHandle(env=self._env)
         for order in (self._start, messages.Cores(self._cores)):
             handle.send(wire.encode(order))
         while True:

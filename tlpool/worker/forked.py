@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 import msgspec
 
-from tlpool.compiler import callbacks, environment, heap, startup
+from tlpool.compiler import callbacks, context, environment, heap, startup
 from tlpool.compiler.failures import explain
 from tlpool.messages import Asked, Context
 from tlpool.worker import imports, steps, system, wire
@@ -27,7 +27,7 @@ from tlpool.worker import imports, steps, system, wire
 if TYPE_CHECKING:
     from tlpool.compiler.capture import Captured
 
-_STEP = msgspec.msgpack.Decoder(steps.Step)
+_STEP = wire.Decoder(steps.Step)
 
 
 class Process:
@@ -35,7 +35,9 @@ class Process:
         self._channel = channel
         self._root = self._scratch = scratch
         self._module: ModuleType | None = None
+        self._context: Context | None = None
         self._asked_at_import: tuple[Asked, ...] = ()
+        self._deferred: list[steps.Import] = []  # the imports that each job does for itself
 
     def start(self) -> None:
         stub = startup.start(self._scratch)
@@ -115,24 +117,38 @@ class Process:
             self.fail(error)
         os._exit(0)
 
+    def _enter(self, given: Context) -> None:
+        from tlpool.compiler import profile
+
+        self._context = given
+        environment.adopt(given.env, (*given.unset, environment.CACHE_DIR))
+        environment.watch_cache(given.env.get(environment.CACHE_DIR), private=str(self._root / "unused"))
+        with contextlib.suppress(OSError):  # a node need not have that folder
+            os.chdir(given.cwd or ".")
+        profile.install(given.profile)
+
     def _import(self, step: steps.Import) -> None:
-        from tlpool.compiler import capture
+        from tlpool.compiler import capture, subprocesses
 
         if step.context:
-            _enter(step.context)
+            self._enter(step.context)
             imports.prepare(step.origin, step.code)
-        recorder = capture.begin()
-        if step.module:
-            with imports.noting_reads():
+        assert self._context is not None
+        recorder, can_fork = capture.begin(), True
+        if step.for_each_job or self._deferred:
+            self._deferred.append(step)
+        elif step.module:
+            with subprocesses.collected(self._context, self._scratch), imports.noting_reads(self._scratch):
                 self._module = imports.load(step.module, step.origin)
+                can_fork = subprocesses.can_fork()
         _check_answers()
         self._asked_at_import += tuple(msgspec.structs.replace(a, at_import=True) for a in recorder.asked)
         startup.settle()
-        self._answer(steps.Imported(self._asked_at_import, imports.own_files()))
+        self._answer(steps.Imported(self._asked_at_import, imports.own_files(), can_fork))
         self._serve()
 
     def _run_job(self, step: steps.RunJob) -> None:
-        from tlpool.compiler import capture, elaborate
+        from tlpool.compiler import capture, elaborate, standin, subprocesses
 
         def lower_now(captured: capture.Captured) -> None:
             if captured.request.key == step.lower:
@@ -144,16 +160,25 @@ class Process:
         if step.lower in at_import and at_import[step.lower].request.callbacks == callbacks.registered():
             lower_now(at_import[step.lower])
         failure = None
-        try:
-            elaborate.run(step.call.payload, self._module)
-        except BaseException as error:
-            failure = explain(error)
+        assert self._context is not None
+        with subprocesses.collected(self._context, self._scratch), standin.MetaErrors():
+            try:
+                for deferred in self._deferred:
+                    self._module = imports.load(deferred.module or "", deferred.origin)
+                    recorder.end_import()
+                hint = elaborate.run(step.call, self._module)
+                subprocesses.wait()
+            except BaseException as error:
+                failure = explain(error)
+        failure = failure or standin.caught()
+        if not failure and all(asked.at_import for asked in recorder.asked):
+            failure = f"LookupError: The job asked TileLang for no kernel.{hint}"
         _check_answers()
         if step.lower:
             raise RuntimeError(
                 failure or "Run again under its callback, the job did not ask for this kernel."
             )
-        parked = len(recorder.asked) == 1 and not callbacks.registered()
+        parked = len(recorder.asked) == len(recorder.captured) == 1 and not callbacks.registered()
         self._answer(steps.Ran(tuple(recorder.asked), failure, parked))
         if parked:
             step_after = self._next_step()
@@ -164,7 +189,7 @@ class Process:
         from tlpool.compiler import lower
 
         assert step.context is not None
-        _enter(step.context)
+        self._enter(step.context)
         self._finish(lower.restore(step.request))
 
     def _finish(self, captured: "Captured") -> NoReturn:
@@ -173,6 +198,7 @@ class Process:
 
         try:
             heap.reserve()
+            context.adopt(captured.request.context)
             with system.naming_killed_tools():
                 plan = lower.lower(captured, self._scratch / "cache")
             _check_answers()
@@ -187,13 +213,6 @@ class Process:
 
     def _answer(self, answer: steps.Answer) -> None:
         self._channel.sendall(wire.frame(wire.encode(answer)))
-
-
-def _enter(context: Context) -> None:
-    from tlpool.compiler import profile
-
-    environment.adopt(context.env)
-    profile.install(context.profile)
 
 
 def _check_answers() -> None:

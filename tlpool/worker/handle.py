@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import threading
+from collections.abc import Mapping
 
 from tlpool.worker import limits, system, wire
 
@@ -16,7 +17,9 @@ class WorkerGone(Exception):
 
 
 class WorkerHandle:
-    def __init__(self, program: str = "tlpool.worker.main", *arguments: str) -> None:
+    def __init__(
+        self, program: str = "tlpool.worker.main", *arguments: str, env: Mapping[str, str] = os.environ
+    ) -> None:
         self._channel, theirs = socket.socketpair()
         self._channel.settimeout(limits.silence_seconds())
         self._scratch, self._lock = system.new_scratch()
@@ -26,7 +29,7 @@ class WorkerHandle:
             # Its own session: Ctrl-C is the caller's to handle, and the session's id finds all that is ours.
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", program, str(theirs.fileno()), self._scratch, *arguments],
-                env={**os.environ, "PYTHONPATH": path, system.MARK: self._scratch.name},
+                env={**env, "PYTHONPATH": path, system.MARK: self._scratch.name},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],

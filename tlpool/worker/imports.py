@@ -7,18 +7,22 @@ import importlib.abc
 import importlib.machinery
 import importlib.util
 import io
+import json
 import os
 import sys
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from tlpool import headers
 from tlpool.code import is_installed, stamp
 from tlpool.compiler.pickling import provide_source
 from tlpool.messages import Code, Origin
 
 _stamps: dict[str, tuple[int, int]] = {}
-_shipped: dict[str, bytes] = {}
+_shipped = headers.provided
+_JOURNAL = "read"
 
 
 def prepare(origin: Origin, code: Code | None) -> None:
@@ -31,22 +35,32 @@ def prepare(origin: Origin, code: Code | None) -> None:
 
 
 @contextlib.contextmanager
-def noting_reads() -> Iterator[None]:
+def noting_reads(folder: Path) -> Iterator[None]:
     """Count a file that a module reads while it is imported, such as CUDA source, among its own."""
     listening = True
+    journal = (folder / _JOURNAL).open("a", buffering=1)
 
     def hear(event: str, args: tuple[Any, ...]) -> None:
         if event == "open" and listening and isinstance(args[0], str | os.PathLike):
             file = os.fsdecode(os.path.abspath(args[0]))
             reads = args[2] & os.O_ACCMODE == os.O_RDONLY and os.path.isfile(file)
             if reads and not file.startswith(("/proc/", "/sys/")) and not is_installed(file):
-                _stamps.setdefault(file, stamp(file))
+                print(json.dumps([file, _stamps.setdefault(file, stamp(file))]), file=journal)
 
     sys.addaudithook(hear)
     try:
         yield
     finally:
         listening = False
+        journal.close()
+
+
+def read_so_far(folder: Path) -> dict[str, tuple[int, int]]:
+    """From outside: the files of an import that has not ended."""
+    with contextlib.suppress(OSError, ValueError):
+        lines = (folder / _JOURNAL).read_text().split("\n")[:-1]
+        return {file: (size, time) for file, (size, time) in map(json.loads, lines)}
+    return {}
 
 
 def load(name: str, origin: Origin) -> ModuleType:

@@ -11,7 +11,6 @@ import time
 import traceback
 from pathlib import Path
 
-import msgspec
 from msgspec.structs import replace
 
 from tlpool import messages
@@ -23,7 +22,7 @@ from tlpool.worker.processes import Children, Failure, Mishap
 from tlpool.worker.room import Room
 from tlpool.worker.tasks import Tasks
 
-_ORDER = msgspec.msgpack.Decoder(messages.Order)
+_ORDER = wire.Decoder(messages.Order)
 _LOOK_SECONDS = 0.1  # a job can take some hundreds of megabytes in that time
 _DISK_PAUSES = (1, 2, 4)  # a disk that others fill is full on and off
 _TRIAL_ATTEMPTS = 3
@@ -51,6 +50,8 @@ class Worker:
                 self._tasks.cores.resize(order.count)
             case messages.Code():
                 self._tasks.code[order.digest] = order
+            case messages.Forget():
+                self._tasks.forget(order.digest)
             case messages.Cancel():
                 self._tasks.unpark(order.id)
                 if order.id in self._running:
@@ -115,7 +116,9 @@ class Worker:
             self._tasks.unpark(order.id)
             if pause is None or not await self._room.wait():
                 failure = replace(
-                    outcome, error=f"{error}\nThe scratch disk may be full. {self._room.advice}"
+                    outcome,
+                    error=f"{error}\nThe scratch disk may be full. {self._room.advice}",
+                    rejected=False,
                 )
                 return Built(order.id, failure) if isinstance(order, Build) else Elaborated(order.id, failure)
             await asyncio.sleep(pause)

@@ -8,11 +8,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from tlpool.code import stamp
 from tlpool.messages import Asked, Call, Code
 from tlpool.nvcc.host import HostBuild
 from tlpool.results import Status
-from tlpool.worker import steps, wire
+from tlpool.worker import imports, steps, wire
 from tlpool.worker.cores import Meter, Stage
 from tlpool.worker.processes import Children, Failure, Mishap, Python
 
@@ -20,6 +22,7 @@ START_SECONDS = 600  # a first import from a network file system can take minute
 SLOW_IMPORT_SECONDS = 2
 SPARE_PARENTS = 8
 
+_THREADED = "tlpool: {} leaves threads or processes at work, which a fork lacks, so each job imports it.\n"
 _WARM_ENV = {
     "CUDA_VISIBLE_DEVICES": "",
     "HIP_VISIBLE_DEVICES": "",
@@ -39,6 +42,7 @@ class Parent:
 
     above: "Parent | None"
     meter: Meter
+    code: str | None
     task: "asyncio.Task[None]" = field(init=False)
     running: asyncio.Event = field(default_factory=asyncio.Event)
     began: float = 0.0
@@ -52,14 +56,20 @@ class Parent:
     retired: bool = False
 
     def is_stale(self, patience: float) -> bool:
+        if not self.task.done():
+            self.note_files()
+        if any(stamp(file) != then for file, then in self.files.items()):
+            return True
         if self.failure:
             # A hang is remembered, or each queued job would wait out its own deadline in turn.
             hung = isinstance(self.failure, Failure) and self.failure.status is Status.TIMEOUT
             return not hung or patience > self.meter.charged + 1
-        if not self.task.done():
-            return False
-        edited = any(stamp(file) != then for file, then in self.files.items())
-        return edited or not (self.python and self.python.alive)
+        return self.task.done() and not (self.python and self.python.alive)
+
+    def note_files(self) -> None:
+        """Of an import that may never end."""
+        own = imports.read_so_far(self.python.folder) if self.python else {}
+        self.files = {**(self.above.files if self.above else {}), **self.files, **own}
 
 
 class Parents:
@@ -108,6 +118,10 @@ class Parents:
         for key in [key for key, parent in self._parents.items() if parent.failure]:
             self._retire(key)
 
+    def forget_code(self, digest: str) -> None:
+        for key in [key for key, parent in self._parents.items() if parent.code == digest]:
+            self._retire(key)
+
     async def _start_warm(self) -> Python:
         env = {**os.environ, **_WARM_ENV, "TILELANG_CACHE_DIR": str(self._scratch / "unused")}
         env.setdefault(
@@ -137,7 +151,7 @@ class Parents:
         if parent is None:
             for idle in [key for key, other in self._parents.items() if not other.users][:-SPARE_PARENTS]:
                 self._retire(idle)
-            parent = Parent(above, Meter(meter.cores, meter.node, meter.priority, math.inf))
+            parent = Parent(above, Meter(meter.cores, meter.node, meter.priority, math.inf), origin.code)
             step = steps.Import(module, origin, None, None)
             if above:
                 above.users += 1
@@ -154,19 +168,29 @@ class Parents:
             async with parent.meter.on_core(Stage.FRONT) as shift, shift.phase("import"):
                 parent.began = time.monotonic()
                 parent.running.set()
-                parent.python = await source.fork()
-                try:
-                    imported = await parent.python.ask(step, "import", math.inf)
-                finally:
-                    parent.meter.log = parent.python.output.take()
-            assert isinstance(imported, steps.Imported)
-            parent.files, parent.asked = imported.files, imported.asked
+                imported = await self._fork(parent, source, step)
+                parent.files = imported.files
+                if not imported.can_fork:
+                    imported = await self._fork(parent, source, replace(step, for_each_job=True))
+                    parent.meter.log += _THREADED.format(step.module)
+            parent.asked = imported.asked
         except (Failure, Mishap) as failure:
             parent.failure = failure
         except OSError as error:
             parent.failure = Mishap(str(error))
         finally:
             parent.running.set()
+
+    async def _fork(self, parent: Parent, source: Python, step: steps.Import) -> steps.Imported:
+        if parent.python:
+            parent.python.close()
+        parent.python = await source.fork()
+        try:
+            imported = await parent.python.ask(step, "import", math.inf)
+        finally:
+            parent.meter.log = parent.python.output.take()
+        assert isinstance(imported, steps.Imported)
+        return imported
 
     async def _wait(self, parent: Parent, meter: Meter, on_slow: Callable[[], None]) -> None:
         parent.waiters += 1
@@ -188,6 +212,7 @@ class Parents:
             parent.waiters -= 1
             if not parent.waiters and parent.task.cancel():  # the most patient job has given up
                 parent.failure = meter.expired("import") if parent.stack else Mishap("the import was stopped")
+                parent.note_files()
                 if parent.python:
                     parent.python.close()
         while parent.meter.spans:  # shown once, with the first job

@@ -12,7 +12,7 @@ from pathlib import Path
 from tlpool.nvcc import host, merge, primed
 from tlpool.worker import system
 from tlpool.worker.output import Output
-from tlpool.worker.processes import Children, Mishap, tool_env
+from tlpool.worker.processes import Children, Group, Mishap, tool_env
 
 MOST_KEPT = 4  # each holds about 0.4 GB
 IDLE_SECONDS = 120
@@ -48,10 +48,9 @@ class Primed:
         with theirs:
             theirs.set_inheritable(True)
             output = self._held.enter_context(contextlib.closing(Output()))
-            pid, _ = self._children.spawn(primed.read_headers(self._flags, headers), env, output)
+            pid, exited = self._children.spawn(primed.read_headers(self._flags, headers), env, output)
         self._children.watchdog.guard(pid)
-        self._held.callback(self._children.watchdog.release, pid)
-        self._held.callback(system.kill, -pid)
+        self._held.callback(Group(pid, exited, self._children.watchdog).end)
         listing = ["env", f"LD_PRELOAD={env['LD_PRELOAD']}", *primed.list_macros(self._flags, for_macros)]
         async with asyncio.timeout(START_SECONDS):
             await self._children.run(listing, self._folder, START_SECONDS)

@@ -12,8 +12,6 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
 from tlpool.cache import entries
 from tlpool.results import Status
 from tlpool.worker import limits, steps, system, wire
@@ -21,16 +19,16 @@ from tlpool.worker.output import Output
 from tlpool.worker.watchdog import Verdict, Watchdog
 
 MAX_ANSWER_BYTES = 1 << 30
-_ANSWER = msgspec.msgpack.Decoder(steps.Answer)
+_ANSWER = wire.Decoder(steps.Answer)
 _KILLED = re.compile(r"Killed( signal|$)|signal 9", re.M)  # what a compiler says of its own child
 
 
 class Failure(Exception):
     """A task ends badly through its own fault."""
 
-    def __init__(self, status: Status, error: str) -> None:
+    def __init__(self, status: Status, error: str, rejected: bool = False) -> None:
         super().__init__(error)
-        self.status, self.error = status, error
+        self.status, self.error, self.rejected = status, error, rejected
 
 
 class Mishap(Exception):
@@ -55,6 +53,31 @@ def tool_env(folder: Path) -> dict[str, str]:
     env = {name: value for name, value in os.environ.items() if not re.fullmatch(r"NVCC_\w+_FLAGS", name)}
     env.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")  # fewer page faults in ptxas
     return {**env, "TMPDIR": str(folder)}
+
+
+class Group:
+    """A child and its process group. It is ended when the child exits, since its id may then be reused."""
+
+    def __init__(
+        self, pid: int, exited: "asyncio.Future[int | None]", watchdog: Watchdog, folder: Path | None = None
+    ) -> None:
+        self._pid: int | None = pid
+        self._watchdog, self._folder = watchdog, folder
+        self._verdict: Verdict | None = None
+        exited.add_done_callback(lambda _: self.end())
+
+    @property
+    def verdict(self) -> Verdict | None:
+        return self._watchdog.verdict(self._pid) if self._pid else self._verdict
+
+    def end(self) -> None:
+        if self._pid:
+            system.kill(-self._pid)
+            self._verdict = self.verdict
+            self._watchdog.release(self._pid)
+            self._pid = None
+            if self._folder:
+                shutil.rmtree(self._folder, ignore_errors=True)
 
 
 class Children:
@@ -145,6 +168,8 @@ class Python:
         self._scratch = scratch
         self._watchdog = watchdog
         self._pid: int | None = None
+        self.folder = scratch
+        self._group: Group | None = None
         self._exited: asyncio.Future[int | None] = asyncio.get_running_loop().create_future()
         self._streams: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
 
@@ -164,6 +189,7 @@ class Python:
                 str(scratch),
             ]
             python._pid, python._exited = children.spawn(command, env, python.output)
+            python._group = Group(python._pid, python._exited, children.watchdog)
         return python
 
     @property
@@ -187,7 +213,9 @@ class Python:
             async with asyncio.timeout(limits.silence_seconds() / 2):
                 child._pid = await born
             self._watchdog.guard(child._pid)
-            (self._scratch / str(child._pid)).mkdir(exist_ok=True)
+            child.folder = self._scratch / str(child._pid)
+            child._group = Group(child._pid, child._exited, self._watchdog, child.folder)
+            child.folder.mkdir(exist_ok=True)
         except (TimeoutError, EOFError, ConnectionError, BlockingIOError):
             child.close()
             self.close()
@@ -225,12 +253,12 @@ class Python:
         if isinstance(answer, steps.Failed):
             if phase == "lower" and _KILLED.search(f"{answer.error}\n{self.output.peek()}"):
                 raise Mishap("a compiler was killed, perhaps for lack of memory")
-            raise Failure(Status.FAILED, answer.error)
+            raise Failure(Status.FAILED, answer.error, rejected=phase == "lower")
         return answer
 
     async def stack(self) -> str:
         """Where the process is now."""
-        if self._pid is not None:
+        if self._pid is not None and self.alive:
             system.kill(self._pid, signal.SIGUSR1)
         for _ in range(10):
             await asyncio.sleep(0.05)
@@ -239,11 +267,9 @@ class Python:
         return ""
 
     def close(self) -> None:
-        if self._pid is not None:
-            system.kill(-self._pid)
-            self._watchdog.release(self._pid)
-            shutil.rmtree(self._scratch / str(self._pid), ignore_errors=True)
-            self._pid = None
+        if self._group:
+            self._group.end()
+        self._pid = None
         self.output.close()
         if self._streams:
             self._streams[1].transport.abort()
@@ -271,7 +297,7 @@ class Python:
         return born
 
     def _death(self, code: int | None, phase: str) -> Exception:
-        if verdict := self._pid and self._watchdog.verdict(self._pid):
+        if verdict := self._group and self._group.verdict:
             return _condemned(verdict, "the process", f" in phase {phase}")
         if code is None:
             return Mishap("a parent process died")

@@ -13,6 +13,7 @@ class Import(Message, frozen=True):
     origin: Origin
     context: Context | None
     code: Code | None
+    for_each_job: bool = False  # leave the import to the jobs
 
 
 class RunJob(Message, frozen=True):
@@ -37,6 +38,7 @@ class Started(Message, frozen=True):
 class Imported(Message, frozen=True):
     asked: tuple[Asked, ...]
     files: dict[str, tuple[int, int]]  # the user's own, with their sizes and times
+    can_fork: bool  # false if the import has left threads or processes at work
 
 
 class Ran(Message, frozen=True):

@@ -6,7 +6,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from tlpool import messages
+from msgspec.structs import replace
+
+from tlpool import headers, messages
+from tlpool.build_context import BuildContext
 from tlpool.cache.entries import is_binary
 from tlpool.compiler import environment
 from tlpool.messages import Build, Built, Call, Code, Context, Elaborate, Elaborated, News, SetAside
@@ -18,7 +21,7 @@ from tlpool.worker import steps
 from tlpool.worker.cores import Cores, Meter, Shift, Stage
 from tlpool.worker.finish import Finisher
 from tlpool.worker.parents import Parent, Parents
-from tlpool.worker.processes import Children, Failure, Python
+from tlpool.worker.processes import Children, Failure, Mishap, Python
 
 
 @dataclass(frozen=True)
@@ -57,24 +60,32 @@ class Tasks:
                     held.pop_all()
         except Failure as failure:
             return Elaborated(order.id, meter.outcome(failure.status, failure.error))
-        at_import, parent.asked = parent.asked, ()  # only the first job carries them
         outcome = meter.outcome(Status.FAILED if ran.error else Status.BUILT, ran.error)
-        return Elaborated(order.id, outcome, (*ran.asked, *at_import))
+        return Elaborated(order.id, outcome, (*ran.asked, *parent.asked))
 
     async def build(self, order: Build, reuse: bool = True) -> Built:
         meter = Meter(self.cores, self._node, order.priority, order.timeout)
+        code = self.code.get(order.call.origin.code or "")
+        context = _with_todays_headers(order, code)
         try:
             plan = await self._lower(order, meter)
             self._tell(SetAside(order.id))
-            code = self.code.get(order.call.origin.code or "")
             with _compile_timeout(meter, order.call.context):
-                entries, usage = await self.finisher.finish(plan, meter, code, reuse)
+                entries, usage = await self.finisher.finish(plan, meter, code, context, reuse)
         except Failure as failure:
-            return Built(order.id, meter.outcome(failure.status, failure.error))
+            return Built(order.id, meter.outcome(failure.status, failure.error, failure.rejected))
+        if context.headers and context != _with_todays_headers(order, code):
+            self.finisher.forget_binaries(context)
+            raise Mishap("a header changed while the kernel was compiled")
         if plan.device and usage.registers is None:  # the device binary came from the cache
             held = (data for entry in entries if is_binary(entry.path) for data in entry.files.values())
             usage = cubin.usage(b"".join(held)).with_launch(plan.usage)
-        return Built(order.id, meter.outcome(), entries, usage)
+        return Built(order.id, meter.outcome(), entries, usage, context)
+
+    def forget(self, digest: str) -> None:
+        self.code.pop(digest, None)
+        self.parents.forget_code(digest)
+        self.finisher.forget_code(digest)
 
     def unpark(self, task: int | None) -> None:
         if task is not None and (parked := self._parked.pop(task, None)):
@@ -112,11 +123,12 @@ class Tasks:
         if code is None or order.request.is_pooled:
             return context
         flags = order.request.flags
-        here = self.finisher.with_shipped_headers(DeviceBuild(("", *flags), ""), code).command[1:]
+        whole = headers.anchored(flags, context.cwd or "", code.files)
+        here = self.finisher.with_shipped_headers(DeviceBuild(("", *whole), ""), code).command[1:]
         moved = {old: new for old, new in zip(flags, here, strict=False) if old != new}
         if not moved:
             return context
-        return Context(context.profile, {**context.env, messages.MOVED_FLAGS: json.dumps(moved)})
+        return replace(context, env={**context.env, messages.MOVED_FLAGS: json.dumps(moved)})
 
     async def _parent(self, task: int, call: Call, meter: Meter, held: contextlib.ExitStack) -> Parent:
         parent = await self.parents.acquire(call, meter, lambda: self._tell(SetAside(task)))
@@ -130,6 +142,13 @@ class Tasks:
         held.callback(python.close)
         async with shift.phase(phase):
             return python, await _ask(python, step, shift.meter, phase)
+
+
+def _with_todays_headers(order: Build, code: Code | None) -> BuildContext:
+    """They may have been edited since the kernel was asked for."""
+    asked, given = order.request.context, order.call.context
+    found = headers.digests(order.request, asked.variables, given.cwd or "", code.files if code else {})
+    return replace(asked, headers=found)
 
 
 @contextlib.contextmanager

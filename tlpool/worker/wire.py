@@ -1,12 +1,15 @@
 """Messages over a stream socket, each behind its length."""
 
 import asyncio
+import json
 import socket
 import struct
+from typing import Any
 
 import msgspec
 
 _LENGTH = struct.Struct("<Q")
+_AS_JSON = b"\xc1"  # the one byte that MessagePack never uses
 
 
 class TooLarge(Exception):
@@ -19,7 +22,25 @@ def _plain(value: object) -> str:
     raise NotImplementedError
 
 
-encode = msgspec.msgpack.Encoder(enc_hook=_plain).encode
+_encode = msgspec.msgpack.Encoder(enc_hook=_plain).encode
+
+
+def encode(message: object) -> bytes:
+    try:
+        return _encode(message)
+    except UnicodeEncodeError:  # a file's name need not be UTF-8, and MessagePack's text must be
+        return _AS_JSON + json.dumps(msgspec.to_builtins(message, enc_hook=_plain)).encode()
+
+
+class Decoder:
+    def __init__(self, kind: Any) -> None:
+        self._kind = kind
+        self._decoder = msgspec.msgpack.Decoder(kind)
+
+    def decode(self, data: bytes) -> Any:
+        if data.startswith(_AS_JSON):
+            return msgspec.convert(json.loads(data[1:]), self._kind)
+        return self._decoder.decode(data)
 
 
 def frame(data: bytes) -> bytes:
