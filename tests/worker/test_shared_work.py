@@ -1,0 +1,44 @@
+"""What tasks of one worker share must not make one's fault another's."""
+
+import asyncio
+
+from tests.support import caches
+from tlpool.build_context import BuildContext
+from tlpool.nvcc.command import DeviceBuild
+from tlpool.worker import system
+from tlpool.worker.cores import Cores, Meter
+from tlpool.worker.finish import Finisher
+from tlpool.worker.processes import Children, Python
+
+
+def test_a_job_with_more_time_left_does_not_inherit_a_timeout(tmp_path):
+    (slow := tmp_path / "nvcc").write_text('#!/bin/sh\nsleep 0.5; cp /bin/sh "$3"')
+    slow.chmod(0o755)
+
+    async def both():
+        (cores := Cores()).resize(2)
+        finisher = Finisher(cores, Children(), tmp_path, False, ())
+        meters = [Meter(cores, "node", 0, 60, charged) for charged in (59.9, 0)]
+        device = DeviceBuild((str(slow),), "")
+        builds = (finisher._binary(caches.binary("a").path, BuildContext(), device, each) for each in meters)
+        return await asyncio.gather(*builds, return_exceptions=True)
+
+    first, second = asyncio.run(both())
+    assert (first.status, second.data[:4]) == ("timeout", b"\x7fELF")
+
+
+def test_the_id_of_a_child_that_has_ended_is_never_signalled(tmp_path, monkeypatch):
+    """Another process may have it by then."""
+    signalled = []
+
+    async def close_late():
+        python = Python.start_warm_parent(Children(), tmp_path, {"PYTHONHOME": "/absent"})  # it ends at once
+        while python.alive:
+            await asyncio.sleep(0.01)
+        await asyncio.sleep(0.01)
+        monkeypatch.setattr(system, "kill", lambda *args: signalled.append(args))
+        await python.stack()
+        python.close()
+
+    asyncio.run(close_late())
+    assert signalled == []
