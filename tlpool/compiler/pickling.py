@@ -2,7 +2,9 @@
 
 import dataclasses
 import functools
+import importlib
 import io
+import json
 import linecache
 import marshal
 import pickle
@@ -13,6 +15,7 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
+from tlpool.code import is_installed
 from tlpool.compiler.deferred import OPTIONS, Deferred
 from tlpool.jobs import DType, Job, Tensor, describe_tensor
 
@@ -20,7 +23,7 @@ _JIT_OPTIONS = tuple(name for name in OPTIONS if name != "debug_root_path")  # a
 
 
 class Pickled(NamedTuple):
-    parts: tuple[bytes, ...]  # source text, the kernel, the rest. A kernel's jobs share the first two
+    parts: tuple[bytes, ...]  # source text, TVM's objects, the kernel, the rest. Jobs share equal ones
     modules: frozenset[str]  # the top-level modules that loading may import
 
     @property
@@ -28,11 +31,21 @@ class Pickled(NamedTuple):
         return b"".join(self.parts)
 
 
+class _Graph(NamedTuple):
+    """A job's TVM objects. Pickled one by one, `n` and `n + 1` would each get an `n` of their own."""
+
+    text: str
+    homes: list[tuple[str, str]]  # the module and name of each global variable, which follow the objects
+    imports: set[str]  # those of the modules that the pickle may import
+
+
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
         self.sources: dict[str, list[str]] = {}
         self.modules: set[str] = set()
+        self.nodes: list[Any] = []
+        self.arrived: list[Any] = []  # stands for what `loads` makes of the nodes
 
     def reducer_override(self, thing: Any) -> Any:
         thing = describe_tensor(thing)
@@ -42,6 +55,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _dtype, (thing.name,)
         if isinstance(thing, Deferred):
             return Deferred, (thing.__wrapped__, thing._options)
+        if _is_node(thing):
+            self.nodes.append(thing)
+            return _node, (self.arrived, len(self.nodes) - 1, type(thing))
         if isinstance(thing, types.CodeType):
             # TileLang reads a kernel's source, and the worker may not have the file.
             self.sources[thing.co_filename] = linecache.getlines(thing.co_filename)
@@ -62,12 +78,14 @@ def dumps(thing: Any) -> Pickled:
     kernel = thing
     while isinstance(kernel, Job):
         kernel = kernel.kernel
+    pickler.dump(pickler.arrived)
     pickler.dump(kernel)
     first = file.tell()
     pickler.dump(thing)  # refers to the kernel through the pickler's memo
     data = file.getvalue()
-    parts = _shared(pickle.dumps(pickler.sources)), _shared(data[:first]), data[first:]
-    return Pickled(parts, frozenset(pickler.modules))
+    graph = _graph_of(pickler.nodes, kernel, pickler.modules) if pickler.nodes else None
+    common = pickle.dumps(pickler.sources), pickle.dumps(graph), data[:first]
+    return Pickled((*map(_shared, common), data[first:]), frozenset(pickler.modules))
 
 
 @functools.lru_cache(64)
@@ -80,7 +98,9 @@ def loads(data: bytes) -> Any:
     file = io.BytesIO(data)
     for name, lines in pickle.load(file).items():
         provide_source(name, lines)
+    graph = pickle.load(file)
     unpickler = pickle.Unpickler(file)
+    unpickler.load().extend(_nodes_of(graph) if graph else ())
     unpickler.load()
     return unpickler.load()
 
@@ -99,6 +119,82 @@ def home_of(kernel: Any) -> tuple[types.ModuleType, str] | None:
     if module and getattr(module, "__file__", None) and vars(module).get(function.__name__) is kernel:
         return module, function.__name__
     return None
+
+
+def _is_node(thing: Any) -> bool:
+    """Whether TVM would pickle this as a graph of its own."""
+    ffi = sys.modules.get("tvm_ffi")
+    return bool(ffi and isinstance(thing, ffi.Object) and type(thing).__reduce__ is ffi.Object.__reduce__)
+
+
+def _graph_of(nodes: list[Any], kernel: Any, modules: set[str]) -> _Graph:
+    from tvm_ffi.serialization import to_json_graph_str
+
+    package = kernel.partition(":")[0].partition(".")[0] if isinstance(kernel, str) else None
+    found = _global_variables(nodes, modules | {package or ""})
+    imports = {module for module, _ in found if module.partition(".")[0] in modules}
+    return _Graph("".join(to_json_graph_str([*nodes, *found.values()])), list(found), imports)
+
+
+def _global_variables(nodes: list[Any], packages: set[str]) -> dict[tuple[str, str], Any]:
+    """The expressions' variables that are also globals, of the user's modules or of these packages.
+
+    The worker's import makes such a variable anew, and a kernel may use it beside its arguments.
+    """
+    tir = sys.modules.get("tvm.tirx")
+    if tir is None:
+        return {}
+    expressions = [node for node in nodes if isinstance(node, tir.PrimExpr)]
+    used = {var for each in expressions for var in tir.analysis.undefined_vars(each)}
+    found = {}
+    for name, module in list(sys.modules.items()) if used else ():
+        space = vars(module) if type(module) is types.ModuleType and name != "__main__" else {}
+        if (file := space.get("__file__")) and (name.partition(".")[0] in packages or _is_own(file)):
+            for attribute, value in list(space.items()):
+                if issubclass(type(value), tir.Var) and value in used:
+                    found[name, attribute] = value
+    # Only expressions can be rewritten, and one must not lose a variable that it shares with a PrimFunc.
+    others = [node for node in nodes if not isinstance(node, tir.PrimExpr)]
+    return {home: var for home, var in found.items() if _size([*others, var]) > _size(others)}
+
+
+@functools.cache
+def _is_own(file: str) -> bool:
+    return not is_installed(file)
+
+
+def _size(nodes: list[Any]) -> int:
+    from tvm_ffi.serialization import to_json_graph_str
+
+    return len(json.loads(to_json_graph_str(nodes))["nodes"])
+
+
+def _nodes_of(graph: _Graph) -> list[Any]:
+    importlib.import_module("tilelang")  # registers the types, and puts its TVM on the path
+    from tvm import tirx
+    from tvm_ffi.serialization import from_json_graph_str
+
+    nodes = list(from_json_graph_str(graph.text))
+    ours = {}
+    for (module, name), sent in zip(graph.homes, nodes[len(nodes) - len(graph.homes) :], strict=True):
+        home = importlib.import_module(module) if module in graph.imports else sys.modules.get(module)
+        var = getattr(home, name, None)
+        if isinstance(var, tirx.Var) and (var.name, var.dtype) == (sent.name, sent.dtype):
+            ours[sent] = var
+    return [
+        tirx.stmt_functor.substitute(node, ours) if ours and isinstance(node, tirx.PrimExpr) else node
+        for node in nodes
+    ]
+
+
+def _node(nodes: list[Any], index: int, kind: Any) -> Any:
+    if type(nodes[index]) is kind:
+        return nodes[index]
+    from tvm_ffi import get_global_func
+
+    node = kind.__new__(kind)  # a subclass that only Python knows
+    node.__init_handle_by_constructor__(get_global_func("ffi.ArrayGetItem"), [nodes[index]], 0)
+    return node
 
 
 def _names_in(code: types.CodeType) -> set[str]:
