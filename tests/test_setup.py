@@ -2,6 +2,7 @@
 
 import shutil
 import subprocess
+import tomllib
 
 import pytest
 
@@ -37,4 +38,11 @@ def test_nvcc_is_installed_unless_the_one_on_the_path_runs(tmp_path, nvcc, requi
         program(path / "nvcc", *nvcc)
 
     subprocess.run([*WITHOUT_TOOLKIT, "env", "-i", f"PATH={path}", tmp_path / "scripts/setup"], check=True)
-    assert f"--editable {requirement}\n" in (tmp_path / "asked").read_text()
+    asked = (tmp_path / "asked").read_text()
+    assert f"--editable {requirement}\n" in asked
+    assert ("cuda-toolkit==13.0." in asked) == ("nvcc" in requirement)
+
+
+def test_nvcc_comes_from_the_package_that_torch_pins():
+    project = tomllib.loads((stock.ROOT / "pyproject.toml").read_text())["project"]
+    assert project["optional-dependencies"]["nvcc"] == ["cuda-toolkit[nvcc,cccl]"]
