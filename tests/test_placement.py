@@ -37,6 +37,18 @@ def test_a_bare_architecture_has_the_nodes_of_its_models():
     assert not placement.is_of_type(FOREIGN, gpus.resolve("sm_90a"))
 
 
+def test_a_plain_architecture_from_a_recording_has_them_too():
+    assert placement.is_of_type(TYPED, gpus.Profile(1, "sm_90", "sm_90"))
+
+
+def test_a_profile_with_no_labels_has_the_nodes_of_its_card_and_no_others():
+    dumped = gpus.Profile(1, "NVIDIA L40", "sm_89", properties={"name": "NVIDIA L40"})
+    fitting = [
+        label for label in ("L4", "L40", "L40S") if placement.is_of_type(Node("", "", label, 1), dumped)
+    ]
+    assert fitting == ["L40"]
+
+
 @pytest.mark.parametrize(
     ("theirs", "word"),
     [

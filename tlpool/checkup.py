@@ -80,7 +80,13 @@ def _cluster(profiles: Sequence[Profile], address: str | None, policy: str, faul
     ]
     types: dict[Node, list[str]] = {node: [] for node in nodes}
     caller = placement.own_facts()
-    for profile in profiles or _labelled(nodes) or [gpus.resolve("H100")]:
+    unknown = sorted({node.label for node in nodes if node.label and not gpus.find(node.label)})
+    faults += [
+        f"No profile matches the label {label}. On such a node, run `tlpool gpus --dump > card.toml`."
+        for label in unknown
+        if not profiles
+    ]
+    for profile in profiles or _labelled(nodes) or ([] if unknown else [gpus.resolve("H100")]):
         standard = placement.reference(profile, known, caller)
         fitting = [answer for answer in answers if placement.fits(answer[0], profile, policy)]
         if not any(node.cores for node, _, _ in fitting):

@@ -2,11 +2,15 @@
 
 import functools
 import json
+import logging
 import os
+import platform
 import re
 import subprocess
+import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
@@ -15,6 +19,17 @@ from tlpool.textfiles import read_toml
 
 FORMAT_VERSION = 1
 _ARCH = re.compile(r"sm_\d{2,3}[af]?|gfx[0-9a-f]{3,4}|cpu")
+_BESIDE_ARM = ("GH200", "GB200", "GB10")  # these are made in one piece with their CPU
+# Run in a process of its own: after cuInit, a fork cannot use the GPU.
+_LIST_IN_CUDAS_ORDER = """
+import ctypes, uuid
+driver, device, name = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.create_string_buffer(16)
+number = 0
+driver.cuInit(0)
+while not (driver.cuDeviceGet(ctypes.byref(device), number) or driver.cuDeviceGetUuid(name, device)):
+    print(f"GPU-{uuid.UUID(bytes=name.raw)}")
+    number += 1
+"""
 
 
 class Profile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -47,6 +62,13 @@ class Profile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         )
 
 
+class LocalCard(NamedTuple):
+    number: str
+    uuid: str
+    name: str
+    capability: str
+
+
 def capability(arch: str) -> tuple[int, int]:
     return divmod(int(arch.removeprefix("sm_").rstrip("af")), 10)
 
@@ -72,13 +94,48 @@ def resolve(name: str | os.PathLike[str], base: Path = Path()) -> Profile:
     if text.lower().endswith(".toml"):
         return _read(base / os.path.expanduser(text))
     if profile := find(text):
+        if profile.name in _BESIDE_ARM and platform.machine() != "aarch64":
+            _warn_once(
+                f"A {profile.name} has an Arm CPU, and the CPU architecture is in TileLang's key. "
+                f"It will miss what this {platform.machine()} machine builds: build on an aarch64 one."
+            )
         return profile
-    if _ARCH.fullmatch(text.lower()):
-        return _bare(text.lower())
+    if _ARCH.fullmatch(typed := text.lower()):
+        profile = _any_card_of(typed)
+        if profile.arch != typed and not os.environ.get("TILELANG_DEFAULT_TARGET"):
+            _warn_once(
+                f"{typed} is taken as {profile.arch}, which TileLang picks on such a card. "
+                f"If the program asks for plain {typed} in TILELANG_DEFAULT_TARGET, set that here too."
+            )
+        return profile
     hint = nearest(text, (p.name for p in shipped()))
     if "," in text:
         hint = ' Give each type by itself: -g H100 -g A100, or ["H100", "A100"].'
     raise SetupError(f"Unknown GPU {text!r}.{hint} {_choices()}")
+
+
+def exact(arch: str) -> Profile:
+    """The bare type of the architecture that a kernel was compiled for: here sm_90 is not sm_90a."""
+    if not _ARCH.fullmatch(arch):
+        raise SetupError(f"Unknown architecture {arch!r}; expected the like of sm_90a or gfx942.")
+    if arch == "cpu":
+        return resolve(arch)
+    properties: dict[str, int | str] = {"gcnArchName": arch}
+    if arch.startswith("sm_"):
+        major, minor = capability(arch)
+        properties = {"major": major, "minor": minor, "warp_size": 32}
+    return Profile(FORMAT_VERSION, arch, arch, properties=properties)
+
+
+def ray_labels(card: str) -> tuple[str, ...]:
+    """The accelerator types that Ray may give a node with the card of this name."""
+    words = card.replace("/", " ").split()
+    if words[:1] == ["AMD"]:  # Ray goes by the PCI id, and has added the form factor to some models' names
+        return "-".join(words), "-".join([*words, "OAM"])
+    # After the brand: any words in capitals, up to the model number and without what follows that.
+    model = re.match(r"\w+\s+((?:[A-Z]+\s+)*[A-Z]*\d[A-Z\d]*)", card)
+    label = model[1] if model and len(model[1]) > 1 else card.removeprefix("NVIDIA ")
+    return (label.strip().replace(" ", "-"),)
 
 
 def distinct(profiles: Sequence[Profile]) -> list[Profile]:
@@ -86,33 +143,89 @@ def distinct(profiles: Sequence[Profile]) -> list[Profile]:
 
 
 def default(target: str | None = None) -> Profile:
-    """This machine's GPU, else the one that `target` or TILELANG_DEFAULT_TARGET names."""
-    if card := local_card():
-        if profile := find(card):
-            return profile
+    """The type that a program here builds for. As in TileLang, TILELANG_DEFAULT_TARGET outranks the card."""
+    target = (target or os.environ.get("TILELANG_DEFAULT_TARGET", "")).strip()
+    if re.search(r'^(c|llvm)$|"kind"\s*:\s*"(c|llvm)"', target):
+        return resolve("cpu")
+    named = re.findall(r"sm_\d+[af]?|gfx[0-9a-f]+", target)
+    card = local_card()
+    profile = find(card) if card else None
+    if profile and (not named or any(_runs(profile, arch) for arch in named)):
+        return profile  # it answers more than a bare architecture, and the workers get the variable too
+    if named:
+        return _any_card_of(named[0])
+    if card:
         raise SetupError(
             f"This machine's GPU, {card}, has no profile. "
             "Write one with `tlpool gpus --dump > card.toml`, and give that file as the GPU."
         )
-    target = (target or os.environ.get("TILELANG_DEFAULT_TARGET", "")).strip()
-    if re.search(r'^(c|llvm)$|^{\s*"kind":\s*"(c|llvm)"', target):
-        return resolve("cpu")
-    if arch := re.search(r"sm_\d+[af]?|gfx[0-9a-f]+", target):
-        return resolve(arch[0])
+    lack = "this machine has no GPU"
+    if local_cards():
+        lack = f"CUDA_VISIBLE_DEVICES={os.environ.get('CUDA_VISIBLE_DEVICES')!r} names no whole GPU here"
     raise SetupError(
-        "No GPU type was given, and this machine has no GPU. "
+        f"No GPU type was given, and {lack}. "
         f"Name one with -g, or as `gpus` in the sweep file or the Pool. {_choices()}"
     )
 
 
 def local_card() -> str | None:
-    """The name of this machine's first NVIDIA GPU, found without touching CUDA."""
-    query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
+    """The name of the NVIDIA GPU that a program started here would use. This process leaves CUDA alone."""
+    cards = visible(local_cards(), os.environ.get("CUDA_VISIBLE_DEVICES"))
+    return cards[0].name if cards else None
+
+
+def local_cards() -> list[LocalCard]:
+    """All of this machine's NVIDIA GPUs, under CUDA's numbers wherever those matter."""
+    rows = _lines_from("nvidia-smi", "--query-gpu=index,uuid,name,compute_cap", "--format=csv,noheader")
+    cards = [LocalCard(*row.split(", ")) for row in rows if row.count(", ") == 3]
+    if len({card.name for card in cards}) > 1:
+        # nvidia-smi counts along the bus, and CUDA by default from the fastest model down.
+        order = _lines_from(sys.executable, "-I", "-c", _LIST_IN_CUDAS_ORDER)
+        if sorted(order) == sorted(card.uuid for card in cards):
+            cards.sort(key=lambda card: order.index(card.uuid))
+            return [card._replace(number=str(number)) for number, card in enumerate(cards)]
+    return cards
+
+
+def visible(cards: list[LocalCard], setting: str | None) -> list[LocalCard]:
+    """As CUDA reads CUDA_VISIBLE_DEVICES: the list ends at the first name that is no card's."""
+    if setting is None:
+        return cards
+    chosen: list[LocalCard] = []
+    for name in map(str.strip, setting.split(",")):
+        named = [card for card in cards if name == card.number or (name[4:] and card.uuid.startswith(name))]
+        if len(named) != 1 or named[0] in chosen:
+            break
+        chosen += named
+    return chosen
+
+
+def _lines_from(*command: str) -> list[str]:
+    """What a program prints when it sees every GPU, or nothing if it fails."""
+    env = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
     try:
-        names = subprocess.run(query, capture_output=True, text=True, timeout=20, check=True).stdout
+        done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=60, check=True)
     except (OSError, subprocess.SubprocessError):
-        return None
-    return names.partition("\n")[0].strip() or None
+        return []
+    return done.stdout.splitlines()
+
+
+def _runs(card: Profile, arch: str) -> bool:
+    if card.kind != "cuda" or not arch.startswith("sm_"):
+        return card.arch == arch
+    built, own = capability(arch), capability(card.arch)
+    return built == own or (built[0] == own[0] and built < own and not arch.endswith("a"))
+
+
+def _any_card_of(arch: str) -> Profile:
+    """From 9.0 on, TileLang adds `a` to the capability of the card that it finds."""
+    plain = re.fullmatch(r"sm_\d+", arch) and capability(arch) >= (9, 0)
+    return exact(f"{arch}a" if plain else arch)
+
+
+@functools.cache
+def _warn_once(warning: str) -> None:
+    logging.getLogger("tlpool").warning(warning)
 
 
 def _choices() -> str:
@@ -122,14 +235,6 @@ def _choices() -> str:
 
 def _plain(name: str) -> str:
     return re.sub(r"nvidia|amd|geforce|instinct|[\s_-]", "", name.lower())
-
-
-def _bare(arch: str) -> Profile:
-    properties: dict[str, int | str] = {"gcnArchName": arch}
-    if arch.startswith("sm_"):
-        major, minor = capability(arch)
-        properties = {"major": major, "minor": minor, "warp_size": 32}
-    return Profile(FORMAT_VERSION, arch, arch, properties=properties)
 
 
 def _read(path: Path) -> Profile:

@@ -36,13 +36,22 @@ def own_facts() -> Facts:
     return Facts(toolchain.describe(), gpus.local_card(), tuple(code.library_path()), *tools)
 
 
+def labels_of(profile: Profile) -> Sequence[str]:
+    """The Ray labels of a GPU type: its own, else its card's, else those of its architecture's models."""
+    if profile.labels:
+        return profile.labels
+    if card := profile.properties.get("name"):
+        return gpus.ray_labels(str(card))
+
+    def hardware(its: Profile) -> object:
+        return gpus.capability(its.arch) if its.kind == "cuda" else its.arch
+
+    alike = (known for known in gpus.shipped() if hardware(known) == hardware(profile))
+    return sorted({label for known in alike for label in known.labels})
+
+
 def is_of_type(node: Node, profile: Profile) -> bool:
-    if profile.kind == "c":
-        return node.label is None
-    labels = profile.labels or [
-        x for known in gpus.shipped() if known.arch == profile.arch for x in known.labels
-    ]
-    return node.label in labels
+    return node.label is None if profile.kind == "c" else node.label in labels_of(profile)
 
 
 def fits(node: Node, profile: Profile, placement: str) -> bool:

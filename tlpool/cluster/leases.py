@@ -7,7 +7,7 @@ import ray
 
 from tlpool.cluster.connection import ACCELERATOR_LABEL, selector
 from tlpool.gpus import Profile
-from tlpool.placement import Node
+from tlpool.placement import Node, labels_of
 
 IDLE_SECONDS = 1.0  # a surplus is kept this long, since demand comes in bursts
 _PATIENCE_SECONDS = 2.0  # after this, a core that was not granted is taken to be another job's
@@ -59,7 +59,8 @@ class Demand:
     """An actor that no node fits. That is what makes an autoscaler add one."""
 
     def __init__(self, profile: Profile) -> None:
-        labels = {ACCELERATOR_LABEL: f"in({','.join(profile.labels)})"} if profile.labels else {}
+        wanted = ",".join(labels_of(profile))
+        labels = {ACCELERATOR_LABEL: f"in({wanted})"} if wanted else {}
         self._actor = ray.remote(_Nothing).options(num_cpus=1, label_selector=labels).remote()
 
     def close(self) -> None:

@@ -23,7 +23,7 @@ def dump() -> gpus.Profile:
         name=known.name if known else card.name,
         arch=str(target.attrs["arch" if cuda else "mcpu"]),
         aliases=known.aliases if known else (),
-        labels=known.labels if known else (),
+        labels=known.labels if known else gpus.ray_labels(card.name),
         source=f"`tlpool gpus --dump` on a real card, with torch {torch.__version__}.",
         properties={name: getattr(card, name) for name in names},
         attributes={name: _attribute(number) for number, name in ATTRIBUTES.items()} if cuda else {},

@@ -3,13 +3,12 @@
 import fcntl
 import logging
 import os
-import subprocess
 import threading
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from tlpool import gpus
 from tlpool.errors import SetupError
-from tlpool.gpus import Profile
+from tlpool.gpus import LocalCard, Profile, visible
 from tlpool.worker.handle import WorkerGone, WorkerHandle
 
 KEEPER = "tlpool.worker.gpu_keeper"
@@ -30,13 +29,6 @@ class Line(Protocol):
 
     def close(self) -> None:
         """Give the GPU back for good. Any thread may call this."""
-
-
-class LocalCard(NamedTuple):
-    number: str
-    uuid: str
-    name: str
-    capability: str
 
 
 class KeeperOwner:
@@ -116,7 +108,7 @@ def _open_lock(path: str) -> int:
 def local_lines(profile: Profile) -> list[Line]:
     if profile.kind == "c":
         return [LocalLine("")]
-    cards = visible(_cards(), os.environ.get("CUDA_VISIBLE_DEVICES"))
+    cards: list[LocalCard] = visible(gpus.local_cards(), os.environ.get("CUDA_VISIBLE_DEVICES"))
     fitting = [
         card for card in cards if is_of_type(card.name, f"sm_{card.capability.replace('.', '')}", profile)
     ]
@@ -136,25 +128,3 @@ def is_of_type(model: str, arch: str, profile: Profile) -> bool:
     named = profile.properties.get("name", model)
     same_model = named == model or gpus.find(model) == profile
     return same_model and gpus.capability(arch) == gpus.capability(profile.arch)
-
-
-def visible(cards: list[LocalCard], setting: str | None) -> list[LocalCard]:
-    """As CUDA reads CUDA_VISIBLE_DEVICES: the list ends at the first name that is no card's."""
-    if setting is None:
-        return cards
-    chosen: list[LocalCard] = []
-    for name in map(str.strip, setting.split(",")):
-        named = [card for card in cards if name == card.number or (name[4:] and card.uuid.startswith(name))]
-        if len(named) != 1 or named[0] in chosen:
-            break
-        chosen += named
-    return chosen
-
-
-def _cards() -> list[LocalCard]:
-    query = ["nvidia-smi", "--query-gpu=index,uuid,name,compute_cap", "--format=csv,noheader"]
-    try:
-        rows = subprocess.run(query, capture_output=True, text=True, timeout=60, check=True).stdout
-    except (OSError, subprocess.SubprocessError):
-        return []
-    return [LocalCard(*row.split(", ")) for row in rows.splitlines() if row.count(", ") == 3]
