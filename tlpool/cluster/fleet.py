@@ -61,7 +61,8 @@ class ClusterFleet:
         self._members: dict[Node, Member] = {}
         self._false_starts: Counter[Node] = Counter()
         self._starved: dict[str, tuple[float, Demand | None]] = {}
-        self._replicas: dict[str, list[str]] = {}
+        self._replicas: dict[str, dict[str, None]] = {}  # by GPU type, for the nodes that join later
+        self._caught_up: set[tuple[Node, str]] = set()
         threading.Thread(target=self._manage, name="tlpool-cluster", daemon=True).start()
 
     def admit(self, profile: Profile) -> None:
@@ -83,15 +84,14 @@ class ClusterFleet:
 
     def replicate(self, gpu: str, entries: Sequence[str]) -> None:
         with self._lock:
-            paths = self._replicas.setdefault(gpu, [])
-            paths += entries
+            self._replicas.setdefault(gpu, {}).update(dict.fromkeys(entries))
             nodes = [node for node in self._nodes if self._vetting.takes_replicas(node, self._profiles[gpu])]
         if not nodes:
             self._vetting.say(
                 f"No node of type {gpu} takes replicas; its entries are only in {self._cache.root}."
             )
         with ThreadPoolExecutor(16) as threads:
-            list(threads.map(lambda node: self._replicate_to(node, gpu, paths), nodes))
+            list(threads.map(lambda node: self._replicate_to(node, gpu, entries), nodes))
 
     def close(self) -> None:
         self._closed = True
@@ -112,8 +112,11 @@ class ClusterFleet:
                     return
                 member = self._member(node)
                 member.used_at = time.monotonic()
+                earlier = [] if (node, gpu) in self._caught_up else list(self._replicas[gpu])
             try:
-                return member.replicate(self._cache, gpu, paths)
+                member.replicate(self._cache, paths, earlier)
+                self._caught_up.add((node, gpu))
+                return
             except WorkerGone as gone:
                 member.ended = member.ended or str(gone)
                 time.sleep(NODES_SECONDS + TICK_SECONDS)

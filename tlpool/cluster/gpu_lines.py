@@ -40,6 +40,10 @@ class RayLine:
             self._check_open()
             if not self._can_be_placed():
                 raise WorkerGone("its node left the cluster")
+        try:
+            self._link.require_same_code()
+        except link.NodeError as error:
+            raise WorkerGone(str(error)) from None
         self._call("start", bool(self._gpus))
 
     def send(self, order: bytes) -> None:

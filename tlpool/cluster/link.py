@@ -3,12 +3,13 @@
 import contextlib
 import queue
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import ray
 
 from tlpool import messages
+from tlpool.cluster import identity
 from tlpool.cluster.actor import NodeActor
 from tlpool.cluster.connection import selector
 from tlpool.placement import Facts, Node
@@ -36,8 +37,21 @@ class Link:
         self._orders: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._closed = threading.Event()
 
+    def require_same_code(self) -> None:
+        try:
+            _compare(*self.call("__ray_call__", identity.probe, timeout=_START_SECONDS))
+        except WorkerGone:
+            # An actor dies at birth on a node whose class lacks one of its methods. A task needs no class.
+            task = ray.remote(identity.probe).options(
+                num_cpus=0, max_retries=0, label_selector=selector(self.node)
+            )
+            with contextlib.suppress(WorkerGone):
+                _compare(*self._wait_for(lambda: task.remote(None)))
+            raise
+
     def describe(self) -> tuple[Facts, int]:
-        described: tuple[Facts, int] = self.call("describe", timeout=_START_SECONDS)
+        self.require_same_code()
+        described: tuple[Facts, int] = self.call("describe", True, timeout=_START_SECONDS)
         return described
 
     def run_worker(self, start: messages.Start) -> Iterator[messages.News]:
@@ -54,9 +68,12 @@ class Link:
         self._orders.put(wire.encode(order))
 
     def call(self, method: str, *args: object, timeout: float | None = None) -> Any:
+        return self._wait_for(lambda: getattr(self._actor, method).remote(*args), timeout)
+
+    def _wait_for(self, ask: Callable[[], Any], timeout: float | None = None) -> Any:
         left = timeout or limits.silence_seconds()
         try:
-            reply = getattr(self._actor, method).remote(*args) if self._is_open() else None
+            reply = ask() if self._is_open() else None
             while self._is_open():
                 with contextlib.suppress(ray.exceptions.GetTimeoutError):
                     return ray.get(reply, timeout=_POLL_SECONDS)
@@ -99,6 +116,13 @@ class Link:
                 self.call("send", orders)
         except (WorkerGone, NodeError):
             self.close()
+
+
+def _compare(theirs: str, folder: str) -> None:
+    if theirs != identity.OWN:
+        raise NodeError(
+            f"its tlpool in {folder} is {theirs}, not {identity.OWN}. Install the caller's on every node"
+        )
 
 
 def stop_all(links: Sequence[Link]) -> None:

@@ -5,7 +5,7 @@ import itertools
 import re
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from tlpool import messages
 from tlpool.cache.store import Cache, CacheError
@@ -52,7 +52,6 @@ class Member:
         self._started = threading.Event()
         self._replicating = threading.Lock()
         self._packages: dict[str, bool] = {}
-        self._replicated: dict[str, int] = {}
         threading.Thread(target=self._run, name="tlpool-node", daemon=True).start()
 
     @property
@@ -72,17 +71,24 @@ class Member:
             self._offered = offer
             self._emit(offer)
 
-    def replicate(self, cache: Cache, gpu: str, paths: Sequence[str]) -> None:
-        """Bring the node's cache up to the end of `paths`, a list that only grows."""
+    def replicate(self, cache: Cache, paths: Sequence[str], earlier: Sequence[str]) -> None:
+        """Install what the node lacks of one job's entries, and of those of earlier jobs that remain."""
         self._described.wait()
+        if self.ended and not self.facts:
+            raise WorkerGone(self.ended)  # its tlpool may be another
         with self._replicating:
-            while chunk := paths[(done := self._replicated.get(gpu, 0)) : done + _REPLICA_CHUNK]:
-                try:
-                    if lacking := self.link.call("lacks", chunk):
-                        self.link.call("install", [cache.read(path) for path in lacking])
-                except NodeError as error:
-                    raise CacheError(f"node {self.node.name}: {error}") from None
-                self._replicated[gpu] = done + len(chunk)
+            try:
+                for lacking in self._lacking(earlier):
+                    self.link.call("install", list(_still_whole(cache, lacking)))
+                for lacking in self._lacking(paths):
+                    self.link.call("install", [cache.read(path) for path in lacking])
+            except NodeError as error:
+                raise CacheError(f"node {self.node.name}: {error}") from None
+
+    def _lacking(self, paths: Sequence[str]) -> Iterator[list[str]]:
+        for start in range(0, len(paths), _REPLICA_CHUNK):
+            if lacking := self.link.call("lacks", paths[start : start + _REPLICA_CHUNK]):
+                yield lacking
 
     def close(self) -> None:
         self.link.close()
@@ -125,3 +131,11 @@ class Member:
             with contextlib.suppress(WorkerGone, NodeError):
                 self._packages[name] = self.link.call("has_package", name)
         return self._packages.get(name, False)
+
+
+def _still_whole(cache: Cache, paths: Sequence[str]) -> Iterator[messages.Entry]:
+    """What was pruned or damaged after its job had ended is no fault of a later job."""
+    for path in paths:
+        with contextlib.suppress(CacheError):
+            if (found := cache.examine(path)) and not found.damage:
+                yield cache.read(path)
