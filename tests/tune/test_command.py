@@ -85,6 +85,15 @@ def test_a_killed_sweep_leaves_nothing_and_resumes(tmp_path):
     assert "best so far" in printed
 
 
+@pytest.mark.slow
+def test_the_report_is_written_though_nobody_reads_the_output(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONUNBUFFERED", "1")
+    with start(tmp_path, "{ work = 100 }", "--report", "out.json") as process:
+        process.stdout.close()
+        process.stderr.read()
+    assert json.loads((tmp_path / "out.json").read_text())["results"][0]["config"] == {"work": 100}
+
+
 @pytest.mark.parametrize(
     ("change", "configs", "flags", "words"),
     [

@@ -75,12 +75,14 @@ def tune(
         status = 130
 
     results = [tuned for tuning in tunings for tuned in tuning.results()]
-    for tuned in results:
-        _show(tuned)
     result = Report(results, time.monotonic() - started)
-    display.summary(result)
-    for destination in report or ():
-        reports.write(result, destination)
+    try:
+        for destination in report or ():  # first, since whoever reads the output may have gone
+            reports.write(result, destination)
+    finally:
+        for tuned in results:
+            _show(tuned)
+        display.summary(result)
     raise typer.Exit(status or int(not result.ok))
 
 
