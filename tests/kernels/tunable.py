@@ -23,12 +23,13 @@ extern "C" int misbehave(int tag, int work, int vice) {
   if (vice == 1 || (vice == 5 && getenv("POISONED")) || (vice == 6 && ++launches > 30)) raise(SIGSEGV);
   if (vice == 2) { signal(SIGTERM, SIG_IGN); sleep(25); }
   if (vice == 3) _exit(0);
+  if (vice == 7 && getenv("SHORT_OF_MEMORY")) raise(SIGKILL);
   if (vice == 4) setenv("POISONED", "1", 1);
   for (volatile int turn = 0; turn < work * 1000; turn = turn + 1) {}
   return 0;
 }
 """
-VICES = {"segfault": 1, "hang": 2, "exit": 3, "poisons": 4, "victim": 5, "dies in the final": 6}
+VICES = {"segfault": 1, "hang": 2, "exit": 3, "poisons": 4, "victim": 5, "dies in the final": 6, "killed": 7}
 
 
 def program(n, work, vice=None, tag=0, factor=2.0):

@@ -36,6 +36,19 @@ def double(n, threads=256, vice=None, padding=1):
     return main
 
 
+@tilelang.jit(out_idx=[-1])
+def spread(n, rows, threads=256):
+    """Its output is much larger than its input. Only the first row is written."""
+
+    @T.prim_func
+    def main(x: T.Tensor((n,), "float32"), y: T.Tensor((rows, n), "float64")):
+        with T.Kernel(n // 4096, threads=threads) as block:
+            for i in T.Parallel(4096):
+                y[0, block * 4096 + i] = x[block * 4096 + i]
+
+    return main
+
+
 def doubled(x):
     return x * 2
 

@@ -112,6 +112,28 @@ def test_a_timeout_is_tried_again_under_a_longer_deadline(cache):
     assert kept == [True, True, False]
 
 
+@pytest.mark.parametrize(
+    ("error", "kept"),
+    [
+        ("OutOfMemoryError: CUDA out of memory. Tried to allocate 256.00 MiB.", False),
+        ("InternalError: CUDAError: cuModuleLoadData failed with error: CUDA_ERROR_OUT_OF_MEMORY", False),
+        ("RuntimeError: CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`", False),
+        ("RuntimeError: DefaultCPUAllocator: can't allocate memory", False),
+        ("OSError: [Errno 28] No space left on device", False),
+        ("The GPU process was killed: Killed.", False),
+        ("The GPU process was killed: Terminated.", False),
+        ("The GPU process was killed: Segmentation fault.", True),
+        ("AcceleratorError: CUDA error: an illegal memory access was encountered", True),
+        ("InternalError: CUDALaunch Error: CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES", True),
+    ],
+)
+def test_a_saved_failure_counts_only_if_it_is_the_configs_own(cache, error, kept):
+    cache.mkdir()
+    saved = SavedTrials(Cache([cache]), H100, "", 30)
+    saved.write({"key": Ran(TrialStatus.FAILED, error)})
+    assert bool(saved.read(["key"])) == kept
+
+
 def test_version_1_of_the_stored_formats_opens():
     assert SavedTrials(Cache([SAMPLES]), H100, "check", 30).read(["key"]) == TIMED
     assert winner.read_mark(SAMPLES) == winner.Mark(1, H100.model, "key")
@@ -128,6 +150,26 @@ def test_a_tuning_result_is_replaced_unless_it_is_another_models(cache):
     note, kept = publish("H200", b"3")
     assert kept == b"2" and "does not tell H200 from H100" in note
     assert not list(cache.glob("tlpool/staging/*"))
+
+
+def test_one_jobs_winner_never_takes_anothers_place_unannounced(cache):
+    cache.mkdir()
+
+    def publish(job, key, **claim):
+        entry = Entry("v/m/autotuner/k", {"best": key.encode()})
+        note = winner.publish(Cache([cache]), entry, "H100", key, winner.Claim(job, job, **claim))
+        return note, (cache / "v/m/autotuner/k/best").read_text()
+
+    publish("", "early")  # a mark that names no job
+    note, kept = publish("f(1)", "a")
+    assert kept == "a" and "replaces an earlier winner" in note
+    assert publish("f(2)", "a")[0].endswith("returns at once.")
+    note, kept = publish("f(2)", "b")
+    assert kept == "a" and "does not tell this case from f(1)" in note
+    note, kept = publish("f(1)", "edited")
+    assert kept == "edited" and "replaces the winner of f(1)" in note
+    sweep = {"fresh": True, "settled": {}}
+    assert [publish(job, job, **sweep)[1] for job in ("f(2)", "f(3)")] == ["f(2)", "f(2)"]
 
 
 def test_a_fingerprint_follows_what_the_reference_uses_and_nothing_else():

@@ -1,5 +1,8 @@
 """On a real card: a device fault and an overrun cost only themselves, and the stock call hits."""
 
+import subprocess
+import sys
+
 import pytest
 
 import tlpool
@@ -42,6 +45,60 @@ def test_bad_configs_cost_only_themselves_and_the_stock_call_hits(cache):
         arch=None,
         cwd=cache,
     )
+
+
+def test_a_callers_cuda_tensors_arrive_with_their_data(cache):
+    stock.python(
+        f"""
+        import tlpool, torch
+        from tilelang.autotuner import set_autotune_inputs
+
+        x = torch.rand(4096, device="cuda")
+        y, on_cpu = x * 2, x.cpu()
+        job, configs = tlpool.Job("{FILE}:double", (4096,)), [dict(threads=128), dict(vice="wrong")]
+        with tlpool.Pool(cache_dir="{cache}") as pool:
+            results = [
+                pool.tune(job, configs, reference=lambda _: y + 0, inputs=lambda params: [x]),
+                pool.tune(job, configs, reference=lambda _: y + 0, inputs=lambda params: [on_cpu]),
+            ]
+            with set_autotune_inputs(x):
+                results.append(pool.tune(job, configs, reference=lambda _: y + 0))
+        for tuned in results:
+            assert [trial.status for trial in tuned.trials] == ["ok", "wrong"], (tuned.error, tuned.trials)
+        """
+    )
+
+
+# Takes all of the card's free memory but 4 GiB when it is told to, and lets go after 25 s at the latest.
+NEIGHBOUR = """
+import select, sys, torch
+torch.zeros(1, device="cuda")
+print("ready", flush=True)
+sys.stdin.readline()
+held = torch.empty(torch.cuda.mem_get_info()[0] - (4 << 30), dtype=torch.uint8, device="cuda")
+print("holding", flush=True)
+select.select([sys.stdin], [], [], 25)
+"""
+
+
+def test_memory_that_another_process_holds_is_not_held_against_a_config(cache):
+    # The input and its copies take 2 GiB, and fit. The output takes 8 GiB, so it is the launch that fails.
+    job, configs = Job(f"{FILE}:spread", (1 << 27, 8)), [{"threads": 256}]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with tlpool.Pool(cache_dir=cache) as pool:
+        pool.warm([Job(job.kernel, job.args, configs[0])]).raise_for_failures()
+        with subprocess.Popen([sys.executable, "-c", NEIGHBOUR], **pipes) as neighbour:
+            assert neighbour.stdout.readline() == "ready\n"
+            print(file=neighbour.stdin, flush=True)
+            assert neighbour.stdout.readline() == "holding\n"
+            crowded = pool.tune(job, configs)
+            assert neighbour.poll() is None, "the sweep outlasted the neighbour"
+        alone = pool.tune(job, configs)
+    print(*crowded.trials, *alone.trials, sep="\n")
+    assert not crowded.ok and "memory" in crowded.error.lower()
+    assert "Before the kernel was launched" not in crowded.error
+    assert alone.ok and not alone.partial and not alone.trials[0].resumed
+    assert crowded.partial
 
 
 def test_a_slow_host_does_not_skew_the_timer():

@@ -1,6 +1,5 @@
 """A job's `@tilelang.autotune` call: finding it, and making the result that it would have saved."""
 
-import contextlib
 import json
 import sys
 from collections.abc import Callable
@@ -15,7 +14,8 @@ from tilelang.cache.kernel_cache import KernelCache
 
 from tlpool.cache import entries
 from tlpool.compiler import capture, pickling
-from tlpool.measuring import Exported, OwnConfig
+from tlpool.compiler.failures import explain
+from tlpool.measuring import Exported, OwnConfig, is_passing
 
 _CALLBACKS = ("ref_prog", "supply_prog", "manual_check_prog")
 
@@ -25,6 +25,7 @@ class TunerCall:
     tuner: Any
     key: str | None
     obstacle: str | None  # why there is no key
+    inputs: list[Any] | None  # what the job gave to `set_autotune_inputs`
 
     def configs(self) -> tuple[OwnConfig, ...]:
         return tuple(
@@ -56,12 +57,15 @@ def find(call: Callable[[], object], on_kernel: Callable[[Any, Any], None]) -> T
     def at_key(tuner: Any, *args: Any, **kwargs: Any) -> NoReturn:
         if capture.picks_a_config(tuner, list(tuner.configs)):
             raise _Reached(None)
+        inputs = pickling.autotune_inputs()
         try:
             key = generate_key(tuner, *args, **kwargs)
         except (TypeError, OSError) as error:
-            raise _Reached(TunerCall(tuner, None, f"TileLang can make no key for it: {error}")) from None
+            obstacle = f"TileLang can make no key for it: {error}"
+            raise _Reached(TunerCall(tuner, None, obstacle, inputs)) from None
         given = " or ".join(name for name in _CALLBACKS if getattr(tuner.profile_args, name) is not None)
-        raise _Reached(TunerCall(tuner, key, f"TileLang caches no result for a tuner that has a {given}"))
+        what = f"a tuner that has a {given}" if inputs is None else "a call under `set_autotune_inputs`"
+        raise _Reached(TunerCall(tuner, key, f"TileLang caches no result for {what}", inputs))
 
     def at_compile(_cache: Any, func: Any, out_idx: Any, *_: Any, **__: Any) -> NoReturn:
         on_kernel(func, out_idx)
@@ -72,11 +76,13 @@ def find(call: Callable[[], object], on_kernel: Callable[[Any, Any], None]) -> T
         mock.patch.object(KernelCache, "cached", at_compile),
         # It would write autotuner.log in the working folder.
         mock.patch.object(sys.modules[AutoTuner.__module__], "_init_logger_handlers"),
-        contextlib.suppress(Exception),  # a job may need its config; if it is broken, its builds say so
     ):
         try:
             call()
         except _Reached as reached:
             found: TunerCall | None = reached.args[0]
             return found
+        except Exception as error:  # a job may need its config; if it is broken, its builds say so
+            if is_passing(explain(error)):  # they would not, and its own reference would be lost
+                raise
     return None

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import hashlib
 import os
 import platform
 import re
@@ -92,22 +93,30 @@ class Bench:
         return True
 
     def open(self, step: Open) -> Opened:
+        self._likely = self._workload = self._tuner = None
+        filled: dict[int, bytes] = {}
+
+        def fill(index: int, meta: Any) -> Any:
+            if (sent := step.tensors[index]) is None:
+                return meta
+            filled[index] = hashlib.sha256(sent.data).digest()
+            return pickling.tensor_from(sent, meta, self._device)
+
         module, job = self._module_of(step.job), pickling.loads(step.job.payload)
-        reference, supplier = self._function(step.reference), self._function(step.inputs)
-        given: dict[str, Any] = {}
-
-        def call() -> None:
-            kernel = elaborate.kernel_of(job, module)
-            given.update(_launch_arguments(kernel, job))
-            (kernel.compile if isinstance(kernel, JITImpl | AutoTuneImpl) else kernel)(
-                *job.args, **job.kwargs
-            )
-
-        def note(func: Any, out_idx: Any) -> None:
-            self._likely = workload.outline(func, out_idx)
-
-        self._likely = self._workload = None
-        self._tuner = autotuned.find(call, note)
+        reference, supplier = self._function(step.reference, fill), self._function(step.inputs, fill)
+        self._tuner, given = self._find(job, module)
+        identity = fingerprint.of(step.job.origin.module, _spelling(job)) if self._tuner else ""
+        if self._tuner and step.tensors:
+            # The job first runs on meta tensors, as in its builds, since it may mix them with its arguments.
+            own = self._tuner.tuner.profile_args
+            if (
+                (own.ref_prog and not reference)
+                or (own.supply_prog and not supplier)
+                or own.manual_check_prog
+            ):
+                self._tuner = self._find(pickling.loads(step.job.payload, fill), module)[0] or self._tuner
+        captured = self._tuner.inputs if self._tuner and not supplier else None
+        workload.require_data("`set_autotune_inputs` was given", captured or [])
         self._recipe = workload.Recipe(given, reference, supplier, checking.Tolerance(step.rtol, step.atol))
         if self._tuner:
             own = self._tuner.tuner.profile_args
@@ -130,8 +139,11 @@ class Bench:
             recipe.supply_type.name,
             workload.SEED,
         )
-        digest = fingerprint.of(recipe.reference, recipe.supplier, recipe.judge, settings)
-        return Opened(digest, recipe.reference is not None, self._tuner.configs() if self._tuner else None)
+        # A fingerprint does not look inside a library's objects, such as a torch module.
+        data = [[*filled.values(), *(captured or ())]] if filled or captured else []
+        digest = fingerprint.of(recipe.reference, recipe.supplier, recipe.judge, settings, *data)
+        configs = self._tuner.configs() if self._tuner else None
+        return Opened(digest, recipe.reference is not None, configs, identity)
 
     def rehearse(self) -> None:
         """While the first kernel is being built: make its inputs, and pay CUDA's costs of first use."""
@@ -182,6 +194,22 @@ class Bench:
         root = Path(tempfile.mkdtemp(dir=self._scratch))
         return self._tuner.export(self._kernels[step.key], step.config, step.latency_ms, root)
 
+    def _find(self, job: Job, module: ModuleType | None) -> tuple[autotuned.TunerCall | None, dict[str, Any]]:
+        """The job's `@autotune` call, and the arguments that it launches with."""
+        given: dict[str, Any] = {}
+
+        def call() -> None:
+            kernel = elaborate.kernel_of(job, module)
+            given.update(_launch_arguments(kernel, job))
+            (kernel.compile if isinstance(kernel, JITImpl | AutoTuneImpl) else kernel)(
+                *job.args, **job.kwargs
+            )
+
+        def note(func: Any, out_idx: Any) -> None:
+            self._likely = workload.outline(func, out_idx)
+
+        return autotuned.find(call, note), given
+
     def _launch_once(self, kernel: Any, check: bool) -> tuple[str | None, list[int]]:
         """The output's flaw, and which inputs the kernel writes to."""
         work = self._workload_for(kernel)
@@ -199,11 +227,11 @@ class Bench:
             self._synchronize()
         return self._workload[1]
 
-    def _function(self, call: Call | None) -> Callable[..., Any] | None:
+    def _function(self, call: Call | None, fill: Callable[[int, Any], Any]) -> Callable[..., Any] | None:
         if call is None:
             return None
         module = self._module_of(call)
-        function: Callable[..., Any] = elaborate.kernel_of(pickling.loads(call.payload), module)
+        function: Callable[..., Any] = elaborate.kernel_of(pickling.loads(call.payload, fill), module)
         if not callable(function):
             raise TypeError(f"A reference or a supplier must be a function, not a {type(function).__name__}.")
         return function
@@ -211,6 +239,12 @@ class Bench:
     def _synchronize(self) -> None:
         if self._device == "cuda":
             torch.cuda.synchronize()
+
+
+def _spelling(job: Job) -> list[Any]:
+    """A job without its file's path, which changes when a checkout moves."""
+    kernel = job.kernel.rpartition(":")[2] if isinstance(job.kernel, str) else job.kernel
+    return [_spelling(kernel) if isinstance(kernel, Job) else kernel, job.args, sorted(job.kwargs.items())]
 
 
 def _launch_arguments(kernel: Any, job: Job) -> dict[str, Any]:

@@ -18,6 +18,7 @@ import cloudpickle
 from tlpool.code import is_installed
 from tlpool.compiler.deferred import OPTIONS, Deferred
 from tlpool.jobs import DType, Job, Tensor, describe_tensor
+from tlpool.measuring import Holder, TensorData
 
 _JIT_OPTIONS = tuple(name for name in OPTIONS if name != "debug_root_path")  # a worker writes nothing there
 
@@ -45,12 +46,16 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.sources: dict[str, list[str]] = {}
         self.modules: set[str] = set()
         self.nodes: list[Any] = []
-        self.arrived: list[Any] = []  # stands for what `loads` makes of the nodes
+        self.tensors: list[Any] | None = None  # where real tensors are noted, if their data is wanted
+        self.arrived = types.SimpleNamespace()  # `loads` fills it with what travels beside the pickle
 
     def reducer_override(self, thing: Any) -> Any:
-        thing = describe_tensor(thing)
-        if isinstance(thing, Tensor):
-            return _meta_tensor, (thing.shape, thing.dtype, thing.strides)
+        if isinstance(told := describe_tensor(thing), Tensor):
+            if self.tensors is None or told is thing or thing.is_meta:
+                return _meta_tensor, (told.shape, told.dtype, told.strides)
+            index = next((i for i, each in enumerate(self.tensors) if each is thing), len(self.tensors))
+            self.tensors[index : index + 1] = [thing]
+            return _held_tensor, (self.arrived, index, tuple(told.shape), told.dtype, thing.stride())
         if isinstance(thing, DType):
             return _dtype, (thing.name,)
         if isinstance(thing, Deferred):
@@ -78,9 +83,11 @@ def dumps(thing: Any) -> Pickled:
     kernel = thing
     while isinstance(kernel, Job):
         kernel = kernel.kernel
+    if isinstance(thing, Holder):
+        pickler.tensors, thing = thing.tensors, dataclasses.replace(thing, tensors=[])
     pickler.dump(pickler.arrived)
     pickler.dump(kernel)
-    first = file.tell()
+    first, pickler.tensors = file.tell(), None  # arguments are always described
     pickler.dump(thing)  # refers to the kernel through the pickler's memo
     data = file.getvalue()
     graph = _graph_of(pickler.nodes, kernel, pickler.modules) if pickler.nodes else None
@@ -94,15 +101,49 @@ def _shared(data: bytes) -> bytes:
     return data
 
 
-def loads(data: bytes) -> Any:
+def loads(data: bytes, fill: Callable[[int, Any], Any] = lambda index, meta: meta) -> Any:
+    """`fill` makes each of a `Holder`'s tensors, from its place in the list and its meta tensor."""
     file = io.BytesIO(data)
     for name, lines in pickle.load(file).items():
         provide_source(name, lines)
     graph = pickle.load(file)
     unpickler = pickle.Unpickler(file)
-    unpickler.load().extend(_nodes_of(graph) if graph else ())
+    vars(unpickler.load()).update(nodes=_nodes_of(graph) if graph else [], fill=fill)
     unpickler.load()
     return unpickler.load()
+
+
+def tensor_bytes(tensor: Any) -> int:
+    """The size of its `tensor_data`."""
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return int((last + 1) * tensor.element_size()) if tensor.numel() else 0
+
+
+def tensor_data(tensor: Any) -> TensorData:
+    """The gaps go too, since a kernel may fix the strides."""
+    import torch
+
+    flat = tensor.detach().as_strided([tensor_bytes(tensor) // tensor.element_size()], [1])
+    return TensorData(
+        flat.resolve_conj().resolve_neg().view(torch.uint8).cpu().numpy().tobytes(), tensor.is_cpu
+    )
+
+
+def tensor_from(sent: TensorData, meta: Any, device: str) -> Any:
+    import torch
+
+    if sent.data:
+        flat = torch.frombuffer(bytearray(sent.data), dtype=torch.uint8)
+        flat = flat.to("cpu" if sent.on_cpu else device).view(meta.dtype)
+        return flat.as_strided(meta.shape, meta.stride())
+    return torch.empty_like(meta, device="cpu" if sent.on_cpu else device)
+
+
+def autotune_inputs() -> list[Any] | None:
+    """What this thread has given to `set_autotune_inputs`."""
+    capture = sys.modules.get("tilelang.autotuner.capture")
+    inputs: list[Any] | None = capture.get_autotune_inputs() if capture else None
+    return inputs
 
 
 def provide_source(file_name: str, lines: list[str]) -> None:
@@ -187,13 +228,13 @@ def _nodes_of(graph: _Graph) -> list[Any]:
     ]
 
 
-def _node(nodes: list[Any], index: int, kind: Any) -> Any:
-    if type(nodes[index]) is kind:
-        return nodes[index]
+def _node(arrived: Any, index: int, kind: Any) -> Any:
+    if type(arrived.nodes[index]) is kind:
+        return arrived.nodes[index]
     from tvm_ffi import get_global_func
 
     node = kind.__new__(kind)  # a subclass that only Python knows
-    node.__init_handle_by_constructor__(get_global_func("ffi.ArrayGetItem"), [nodes[index]], 0)
+    node.__init_handle_by_constructor__(get_global_func("ffi.ArrayGetItem"), [arrived.nodes[index]], 0)
     return node
 
 
@@ -239,6 +280,10 @@ def _dtype(name: str) -> Any:
     import tilelang.language
 
     return tilelang.language.dtype(name)
+
+
+def _held_tensor(arrived: Any, index: int, shape: Iterable[int], dtype: str, strides: Iterable[int]) -> Any:
+    return arrived.fill(index, _meta_tensor(shape, dtype, strides))
 
 
 def _meta_tensor(shape: Iterable[int], dtype: str, strides: Iterable[int] | None) -> Any:

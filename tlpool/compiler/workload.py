@@ -14,6 +14,7 @@ from tilelang.engine.param import KernelParam
 from tilelang.utils.tensor import TensorSupplyType, get_tensor_supply
 
 from tlpool.compiler import checking
+from tlpool.measuring import MAX_TENSOR_BYTES
 
 SEED = 0
 
@@ -42,6 +43,15 @@ def outline(func: Any, out_idx: Any) -> Any:
     return SimpleNamespace(prim_func=func, params=extrac_params(func), adapter=adapter)
 
 
+def require_data(source: str, values: list[Any]) -> None:
+    if any(isinstance(value, torch.Tensor) and value.is_meta for value in values):
+        raise ValueError(
+            f"{source} a meta tensor, which has no data. A job's arguments are only described, and so is "
+            f"what its function holds beyond {MAX_TENSOR_BYTES >> 20} MiB. Give real tensors through "
+            "`inputs` or `reference`."
+        )
+
+
 class Workload:
     def __init__(self, recipe: Recipe, kernel: Any, device: str) -> None:
         self._recipe = recipe
@@ -55,6 +65,8 @@ class Workload:
                 supplied = [self._generate(name, param) for name, param in params.items()]
         if len(supplied) != len(params):
             raise ValueError(f"The supplier gave {len(supplied)} inputs, and the kernel takes {len(params)}.")
+        require_data("The supplier gave", supplied)
+        supplied = [value.to(device) if isinstance(value, torch.Tensor) else value for value in supplied]
         self._names = list(params)
         self._pristine = [_copy(value) for value in supplied]
         self.inputs = [_copy(value) for value in supplied]
@@ -65,6 +77,7 @@ class Workload:
             theirs = [_copy(value) for value in supplied]
             taken = _arity(recipe.reference, len(theirs))
             self.expected = _listed(recipe.reference(*theirs[:taken]))
+            require_data("The reference gave", self.expected)
             self._expected_writes = {index: theirs[index] for index in self._changed(theirs)}
             if all(value is None for value in self.expected) and not self._expected_writes:
                 raise ValueError("The reference returns nothing and writes to no argument.")

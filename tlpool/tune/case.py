@@ -3,25 +3,26 @@
 import json
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from tlpool.cache.store import Cache
 from tlpool.gpus import Profile
 from tlpool.jobs import Job
-from tlpool.measuring import Answer, Candidate, Export, Exported, Fault, Open, Opened, Ran, Run
-from tlpool.results import Artifact, Result, Span, Status, Trial, TrialStatus, Tuned
+from tlpool.measuring import Answer, Candidate, Export, Exported, Fault, Open, Opened, Ran, Run, is_passing
+from tlpool.results import Artifact, Result, Span, Status, Trial, TrialStatus, Tuned, config_text, headline
 from tlpool.tune import pruning, winner
 from tlpool.tune.crew import Crew
 from tlpool.tune.saved import SavedTrials
 from tlpool.tune.search import Search
 from tlpool.tune.standings import Standings
 from tlpool.tune.station import Setback, Station, as_ran
-from tlpool.wording import tally
+from tlpool.wording import counted, tally
 
 LAUNCHES = 20
-SETBACKS = 2  # alike, after which the inputs or the reference are at fault, and nothing like it is tried
+SETBACKS = 2  # alike and in a row, after which the round tries no other kernel with those inputs
+_NAMED = 5  # configs in a note
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Shared:
     build: Callable[[Iterable[Job], Callable[[int, Result], None]], None]
     artifacts: dict[str, Artifact]
     on_trial: Callable[[Job, Trial], None]
+    winners: dict[str, winner.Mark] = field(default_factory=dict)
 
 
 class Case:
@@ -48,6 +50,12 @@ class Case:
         self._saved: SavedTrials
         self._early: list[tuple[int, Artifact]] = []  # built before a GPU was ready
         self._setbacks: dict[object, list[Ran]] = {}
+        self._skipped: set[str] = set()
+        self._unmeasured: set[str] = set()  # kernels whose failure is not known to be their own
+        self._unbuilt: list[Trial] = []  # likewise, configs
+        self._again: set[str] | None = None  # what is left of their second round
+        self._final_setbacks: list[Ran] = []
+        self._captured = search.captured
         self._closing = False
         self._error: str | None = None
         self._notes: list[str] = []
@@ -68,8 +76,13 @@ class Case:
         error = self._error or (_no_winner(trials) if self.done else f"{reason} No config had passed yet.")
         if best and not self.done:
             notes.append(f"{reason} Configs not tried: {self.standings.untried:,}. Run it again to go on.")
-            if self._opened and self._opened.configs is not None:
-                notes.append("TileLang's tuning result is not written for a partial sweep.")
+        gaps = self._gaps()
+        if best:
+            notes += gaps
+        if best and (gaps or not self.done) and self._opened and self._opened.configs is not None:
+            notes.append("TileLang's tuning result is not written for a partial sweep.")
+        if best and (slow := [t for t in trials if t.status is TrialStatus.TIMEOUT and t.key is None]):
+            notes.append(f"Not built within the timeout, and so not compared: {_named(slow)}.")
         checked = bool(self._opened and self._opened.checked)
         if best and not checked:
             notes.append("No output was checked, since there is no reference. A wrong config can win.")
@@ -85,12 +98,26 @@ class Case:
             config=best.config if best else None,
             latency_ms=best.latency_ms if best else None,
             trials=trials,
-            partial=not self.done,
+            partial=bool(gaps) or not self.done,
             untried=self.standings.untried,
             checked=checked,
             card=card.model if card else None,
             notes=tuple(notes),
         )
+
+    def _gaps(self) -> list[str]:
+        """Why the best config is not known, even if every one has had its turn."""
+        gaps = []
+        trials = [trial for key in sorted(self._unmeasured) for trial in self.standings.trials_of(key)]
+        if trials := trials + self._unbuilt:
+            gaps.append(
+                f"{counted(len(trials), 'config')} could not be measured, and may be faster: "
+                f"{_named(trials)}. {headline(trials[0].error).rstrip('.')}. Run it again to go on."
+            )
+        if len(self._final_setbacks) >= SETBACKS:
+            cause = headline(self._final_setbacks[-1].error).rstrip(".")
+            gaps.append(f"The final could not be held. {cause}. Run it again to go on.")
+        return gaps
 
     def _open(self, answer: Answer | Setback) -> None:
         if isinstance(answer, Setback):
@@ -126,7 +153,10 @@ class Case:
         self._advance()
 
     def _rule_out(self, index: int, status: TrialStatus, error: str | None, key: str | None = None) -> None:
-        self._shared.on_trial(self._job, self.standings.rule_out(index, status, error, key))
+        trial = self.standings.rule_out(index, status, error, key)
+        if is_passing(error):
+            self._unbuilt.append(trial)
+        self._shared.on_trial(self._job, trial)
 
     def _admit(self, index: int, artifact: Artifact) -> None:
         shared, key = self._shared, artifact.key
@@ -144,23 +174,34 @@ class Case:
         elif not shared.fresh and (saved := self._saved.read([key])):
             self._record(key, saved[key], resumed=True)
         else:
-            work = partial(self._measure, key, artifact.params)
-            shared.crew.give(self._rank, work, partial(self._measured, key), _lost_trial)
+            self._give(key)
 
-    def _measure(self, key: str, params: object, station: Station) -> Ran:
+    def _give(self, key: str) -> None:
+        work = partial(self._measure, key, self._shared.artifacts[key].params)
+        self._shared.crew.give(self._rank, work, partial(self._measured, key), _lost)
+
+    def _measure(self, key: str, params: object, station: Station) -> Answer | Setback:
         """On a GPU's thread."""
         setbacks = self._setbacks.setdefault(params, [])
-        if len(setbacks) >= SETBACKS and len(set(setbacks[-SETBACKS:])) == 1:
-            return setbacks[-1]
+        if len(last := setbacks[-SETBACKS:]) == SETBACKS and len(set(last)) == 1:
+            self._skipped.add(key)
+            error = (
+                f"{last[0].error}\nThis config was skipped, since {SETBACKS} before it failed in this way."
+            )
+            return Setback(Fault(last[0].status, error))
         answer = station.ask(self._opening, key, Run(key, True, LAUNCHES, self.standings.bar()))
-        if isinstance(answer, Setback):
-            setbacks.append(as_ran(answer))
-        else:
+        if not isinstance(answer, Setback):
+            setbacks.clear()
             self._saved.write({key: as_ran(answer)})
-        return as_ran(answer)
+        else:
+            setbacks.append(as_ran(answer))
+        return answer
 
-    def _measured(self, key: str, ran: Ran) -> None:
-        self._record(key, ran)
+    def _measured(self, key: str, answer: Answer | Setback) -> None:
+        (self._unmeasured.add if isinstance(answer, Setback) else self._unmeasured.discard)(key)
+        if self._again:
+            self._again.discard(key)
+        self._record(key, as_ran(answer))
         self._advance()
 
     def _record(self, key: str, ran: Ran, resumed: bool = False) -> None:
@@ -169,7 +210,15 @@ class Case:
             self._shared.on_trial(self._job, trial)
 
     def _advance(self) -> None:
-        if self._opened and not self.standings.untried and not self._closing:
+        if not self._opened or self.standings.untried or self._again or self._closing:
+            return
+        if self._unmeasured and self._again is None:
+            self._again = set(self._unmeasured)
+            self._setbacks.clear()
+            # The skipped go first, or the same two could keep them out again.
+            for key in sorted(self._again, key=lambda key: (key not in self._skipped, key)):
+                self._give(key)
+        else:
             self._closing = True
             self._hold_final()
 
@@ -193,15 +242,20 @@ class Case:
             self._crown(outcome)
             return
         key, failure = outcome
-        if not isinstance(failure, Setback):
+        if isinstance(failure, Setback):  # dropping this finalist would crown a slower one
+            self._final_setbacks.append(as_ran(failure))
+        else:
             self._saved.write({key: as_ran(failure)})
-        self.standings.record(key, as_ran(failure))
-        self._hold_final()
+            self.standings.record(key, as_ran(failure))
+        if len(self._final_setbacks) < SETBACKS:
+            self._hold_final()
+        else:
+            self.done = True
 
     def _crown(self, results: dict[str, Ran]) -> None:
         self.standings.record_final(results)
         assert self._opened is not None
-        if self._opened.configs is None:
+        if self._opened.configs is None or self._gaps():
             self.done = True
             return
         best = self.standings.trials()[0]
@@ -218,9 +272,14 @@ class Case:
         )
 
     def _exported(self, key: str, answer: Answer | Setback) -> None:
-        card = self._shared.crew.card
-        if isinstance(answer, Exported) and answer.entry and card:
-            self._notes.append(winner.publish(self._shared.cache, answer.entry, card.model, key))
+        shared, card = self._shared, self._shared.crew.card
+        if isinstance(answer, Exported) and answer.entry and card and self._opened:
+            claim = winner.Claim(str(self._job), self._opened.identity, shared.fresh, shared.winners)
+            self._notes.append(winner.publish(shared.cache, answer.entry, card.model, key, claim))
+            if self._captured:
+                self._notes.append(
+                    "Under `set_autotune_inputs` TileLang tunes again. Make the call outside it."
+                )
         else:
             why = answer.obstacle if isinstance(answer, Exported) else as_ran(answer).error
             self._notes.append(
@@ -241,8 +300,9 @@ def _lost(reason: str) -> Setback:
     return Setback(Fault(TrialStatus.CRASHED, reason))
 
 
-def _lost_trial(reason: str) -> Ran:
-    return Ran(TrialStatus.CRASHED, reason)
+def _named(trials: Sequence[Trial]) -> str:
+    more = f"; and {len(trials) - _NAMED:,} more" * (len(trials) > _NAMED)
+    return "; ".join(config_text(trial.config) for trial in trials[:_NAMED]) + more
 
 
 def _no_winner(trials: Sequence[Trial]) -> str:

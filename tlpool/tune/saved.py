@@ -35,7 +35,7 @@ class SavedTrials:
         self._warned = False
 
     def read(self, keys: Iterable[str], final: bool = False) -> dict[str, Ran] | None:
-        """A file that is damaged counts as absent, and so does a timeout under a shorter deadline."""
+        """Damage counts as absence, as does a passing failure or a timeout under a shorter deadline."""
         wanted = set(keys)
         for root in self._cache.roots:
             try:
@@ -45,7 +45,8 @@ class SavedTrials:
             statuses = {ran.status for ran in record.results.values()}
             timed = all(ran.samples for ran in record.results.values() if ran.status is TrialStatus.OK)
             hasty = TrialStatus.TIMEOUT in statuses and record.deadline < self._deadline
-            if record.results.keys() == wanted and timed and not hasty:
+            passing = any(ran.is_passing for ran in record.results.values())
+            if record.results.keys() == wanted and timed and not hasty and not passing:
                 return record.results
         return None
 

@@ -4,8 +4,10 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+from tlpool.compiler import pickling
 from tlpool.errors import SetupError
 from tlpool.jobs import MAX_JOBS, Job, check_count
 from tlpool.measuring import PASS_CONFIGS
@@ -26,6 +28,7 @@ class Search:
     inputs: Job | None
     rtol: float | None
     atol: float | None
+    captured: bool = False  # whether the inputs are those of the caller's `set_autotune_inputs`
 
     @classmethod
     def checked(
@@ -42,8 +45,12 @@ class Search:
         for name, value in {"rtol": rtol, "atol": atol}.items():
             if value is not None and not (isinstance(value, int | float) and 0 <= value < math.inf):
                 raise SetupError(f"{name} must be a number, zero or more, not {value!r}.")
+        captured = pickling.autotune_inputs() if inputs is None else None
+        if captured is not None:
+            inputs = partial(_supply, list(captured))
         functions = (_function("reference", reference, job), _function("inputs", inputs, job))
-        return cls(job, None if configs is None else _configs(configs), *functions, rtol, atol)
+        listed = None if configs is None else _configs(configs)
+        return cls(job, listed, *functions, rtol, atol, captured is not None)
 
 
 @dataclass(frozen=True)
@@ -78,6 +85,10 @@ def of_sweep(sweep: Sweep) -> list[Search]:
     if not searches:
         raise SetupError(f"{sweep.path}: no jobs: `exclude` removes every one.")
     return searches
+
+
+def _supply(inputs: list[Any], _params: object) -> list[Any]:
+    return inputs
 
 
 def _function(name: str, function: Function | None, job: Job) -> Job | None:

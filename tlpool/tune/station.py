@@ -87,7 +87,8 @@ class Station:
                 return Setback(Fault(TrialStatus.FAILED, f"Before the kernel was launched: {answer.error}"))
             self._loaded = key
         self._launched.add(key)
-        return self._exchange(step, self._trial_timeout if isinstance(step, Run) else self._timeout)
+        answer = self._exchange(step, self._trial_timeout if isinstance(step, Run) else self._timeout)
+        return Setback(answer) if isinstance(answer, Fault) and measuring.is_passing(answer.error) else answer
 
     def _begin(self) -> Card:
         self._forget()

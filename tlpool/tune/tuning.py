@@ -8,14 +8,15 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from functools import partial
+from typing import Any
 
 from tlpool.cache import entries, notes
-from tlpool.compiler import environment, toolchain
+from tlpool.compiler import environment, pickling, toolchain
 from tlpool.errors import SetupError
 from tlpool.gpus import Profile
 from tlpool.intake import Intake, cancel_all
 from tlpool.jobs import Job
-from tlpool.measuring import Load, Open
+from tlpool.measuring import MAX_TENSOR_BYTES, Holder, Load, Open, TensorData
 from tlpool.messages import Call, Code, Context, Entry
 from tlpool.results import Artifact, Result, Status, Trial, Tuned
 from tlpool.tune.case import Case, Shared
@@ -127,15 +128,18 @@ class Tuning:
     def _opening(self, search: Search) -> Open:
         packer = self._intake.packer(self._profile)
         code: dict[str, Code] = {}
+        tensors: list[Any] = []
 
         def pack(job: Job) -> Call:
-            call, shipped = packer.pack(job)
+            call, shipped = packer.pack(Holder.of(job, tensors))
             code.update({shipped.digest: shipped} if shipped else {})
             return call
 
-        job = pack(search.job)
         reference, inputs = (pack(each) if each else None for each in (search.reference, search.inputs))
-        return Open(job, reference, inputs, tuple(code.values()), search.rtol, search.atol)
+        needed = len(tensors)
+        job = pack(search.job)
+        data = _data_of(tensors[:needed], tensors[needed:])
+        return Open(job, reference, inputs, tuple(code.values()), search.rtol, search.atol, data)
 
     def _lines(self) -> list[Line]:
         if self._profile.kind == "hip":
@@ -145,3 +149,24 @@ class Tuning:
         from tlpool.cluster.gpu_lines import cluster_lines
 
         return cluster_lines(self._profile)
+
+
+def _data_of(needed: list[Any], others: list[Any]) -> tuple[TensorData | None, ...]:
+    """The others are the job's. Only its `@autotune` call could want their data, so they go if they fit."""
+    size = sum(map(pickling.tensor_bytes, needed))
+    if size > MAX_TENSOR_BYTES:
+        raise SetupError(
+            f"The inputs and the reference hold {math.ceil(size / (1 << 20)):,} MiB of tensors, and the "
+            f"limit is {MAX_TENSOR_BYTES >> 20} MiB. Make or load large tensors inside the function."
+        )
+    try:
+        data: list[TensorData | None] = [pickling.tensor_data(tensor) for tensor in needed]
+    except Exception as error:
+        raise SetupError(f"A tensor of the inputs or the reference cannot be sent: {error}") from error
+    for tensor in others:
+        data.append(None)
+        if size + pickling.tensor_bytes(tensor) <= MAX_TENSOR_BYTES:
+            with contextlib.suppress(Exception):  # the GPU process says so if it needs this one
+                data[-1] = pickling.tensor_data(tensor)
+                size += pickling.tensor_bytes(tensor)
+    return tuple(data)

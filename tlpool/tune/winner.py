@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
@@ -14,11 +15,23 @@ MARK_FILE = "tlpool.json"  # TileLang ignores it
 
 
 class Mark(msgspec.Struct, frozen=True):
-    """Which card a tuning result is for, since TileLang's key does not say."""
+    """Which card and job a tuning result is for, since TileLang's key does not say."""
 
     version: int
     model: str
     key: str
+    job: str = ""  # as text. Early marks lack this and the next
+    identity: str = ""
+
+
+@dataclass(frozen=True)
+class Claim:
+    """A case's claim to a tuner key."""
+
+    job: str = ""
+    identity: str = ""
+    fresh: bool = False  # whether it overrides another job's claim from an earlier sweep
+    settled: dict[str, Mark] = field(default_factory=dict)  # what its sweep has written, by path
 
 
 def read_mark(folder: Path) -> Mark | None:
@@ -28,8 +41,9 @@ def read_mark(folder: Path) -> Mark | None:
         return None
 
 
-def publish(cache: Cache, entry: Entry, model: str, key: str) -> str:
-    """Returns what to tell the user. An older result is replaced, unless it is another GPU model's."""
+def publish(cache: Cache, entry: Entry, model: str, key: str, claim: Claim | None = None) -> str:
+    """Returns what to tell the user. An older result is replaced, unless it is another model's or job's."""
+    claim = claim or Claim()
     folder = cache.root / entry.path
     for root in cache.roots:
         if (theirs := read_mark(root / entry.path)) and theirs.model != model:
@@ -37,10 +51,24 @@ def publish(cache: Cache, entry: Entry, model: str, key: str) -> str:
                 f"TileLang's tuning result was not written. Its key does not tell {model} from "
                 f"{theirs.model}, whose winner is in {root / entry.path}. Give each GPU model its own cache."
             )
-    mark = msgspec.json.encode(Mark(FORMAT_VERSION, model, key))
+    current = next((root / entry.path for root in cache.roots if os.path.isdir(root / entry.path)), None)
+    theirs = claim.settled.get(entry.path) or (read_mark(current) if current else None)
+    mark = ours = Mark(
+        FORMAT_VERSION, model, key, claim.job.encode(errors="backslashreplace").decode(), claim.identity
+    )
+    another = theirs and theirs.identity not in ("", claim.identity) and not claim.fresh
+    if theirs and (another or entry.path in claim.settled):
+        if theirs.key != key:
+            return (
+                "TileLang's tuning result was not written. Its key does not tell this case from "
+                f"{theirs.job}, whose winner is another kernel, and this `@autotune` call will load that one "
+                f"from {current}. Pass the call its winning config, or make what differs an argument that "
+                "the key covers. To replace that winner, tune this case alone with --fresh."
+            )
+        mark = theirs  # they agree, and it stays the first one's
     try:
         with cache.staging() as staged, cache.staging() as aside:
-            cache.fill(staged, Entry(entry.path, {**entry.files, MARK_FILE: mark}))
+            cache.fill(staged, Entry(entry.path, {**entry.files, MARK_FILE: msgspec.json.encode(mark)}))
             cache.make_folder(folder.parent)
             if not _same(folder, staged):
                 with contextlib.suppress(FileNotFoundError):
@@ -48,7 +76,12 @@ def publish(cache: Cache, entry: Entry, model: str, key: str) -> str:
                 staged.rename(folder)
     except OSError as error:
         return f"TileLang's tuning result was not written to {folder}: {error.strerror}."
-    return "TileLang's tuning result is saved: this `@autotune` call, written this way, now returns at once."
+    claim.settled[entry.path] = ours
+    note = "TileLang's tuning result is saved: this `@autotune` call, written this way, now returns at once."
+    if current and not (theirs and theirs.key == key):
+        whose = f"the winner of {theirs.job}" if theirs and theirs.job else "an earlier winner"
+        note += f" It replaces {whose}, for every call that has this tuner key."
+    return note
 
 
 def _same(folder: Path, staged: Path) -> bool:
