@@ -10,7 +10,10 @@ from tlpool import Job
 from tlpool.build_context import BuildContext
 from tlpool.cache import labels
 from tlpool.cache.store import Cache, CacheError
+from tlpool.measuring import Card, Ran
 from tlpool.messages import Entry
+from tlpool.results import TrialStatus
+from tlpool.tune.saved import SavedTrials
 
 SCALED = stock.KERNELS / "scaled.py"
 
@@ -105,3 +108,12 @@ def test_an_entry_of_an_unknown_tilelang_is_left_alone(cache):
     with pytest.raises(CacheError, match="layout tlpool does not know"):
         Cache([cache]).publish(Entry(path, caches.kernel("a").files))
     assert (cache / path / "kernel.bin").exists()
+
+
+def test_a_trial_of_another_binary_is_not_resumed(cache):
+    def saved(context):
+        return SavedTrials(Cache([cache]), Card("H100", "sm_90a", "580", "node"), "", 30, {"key": context})
+
+    cache.mkdir()
+    saved(b"old").write({"key": Ran(TrialStatus.OK, None, (1.0,))})
+    assert saved(b"old").read(["key"]) and not saved(b"new").read(["key"])

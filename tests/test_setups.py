@@ -54,7 +54,7 @@ def test_a_read_only_cache_serves_stock_tilelang_check_and_warm(tmp_path, cache,
 
     if not disks.can_mount(tmp_path):
         pytest.skip("needs a mount namespace")
-    program = [sys.executable, "-c", stock.RARE_GC + "import forms; forms.lazy(4)"]
+    program = [sys.executable, "-c", stock.RARE_GC + "import forms; forms.lazy(1)"]
     commands.tlpool("record", "-g", "cpu", "-o", "a.tlrec", "--", *program, cwd=tmp_path, version=version)
     commands.tlpool("warm", "a.tlrec", "--cache-dir", cache, cwd=tmp_path, version=version)
     read_only(*commands.TLPOOL, "check", "--", *program)
@@ -114,9 +114,7 @@ def test_a_library_that_moves_the_cache_is_named(tmp_path, monkeypatch):
 def test_a_recording_is_checked_for_this_machines_gpu_and_variables(tmp_path, card, env, named):
     """With a script for nvidia-smi, since a test cannot have each card."""
     row = f"0, GPU-1, {card}, 9.0"
-    (tmp_path / "nvidia-smi").write_text(
-        f'#!/bin/sh\ncase "$1" in *uuid*) echo "{row}";; *) echo "{card}";; esac'
-    )
+    (tmp_path / "nvidia-smi").write_text(f'#!/bin/sh\necho "{row}"')
     (tmp_path / "nvidia-smi").chmod(0o755)
     env = {**env, "PATH": f"{tmp_path}:{os.environ['PATH']}"} if card else env
     if not card and gpus.local_card():

@@ -249,6 +249,8 @@ def _gpu_types(path: Path, recorded: Sequence[Profile], wanted: Sequence[Profile
     """The profile to build with, by recorded name. Today's wins, since its labels may have changed."""
 
     def same(then: Profile, now: Profile) -> bool:
+        if then.name == then.arch and now.name == f"{then.arch}a":  # `-g sm_90` means sm_90a
+            return True
         return then.arch == now.arch and (then.name == now.name or then.arch in (then.name, now.name))
 
     held = {profile.name: profile for profile in recorded}

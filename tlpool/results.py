@@ -144,7 +144,7 @@ class Tuned(Result):
     config: Mapping[str, Any] | None = None
     latency_ms: float | None = None
     trials: tuple[Trial, ...] = field(default=(), repr=False)
-    partial: bool = False  # it was stopped early, so this is the best so far
+    partial: bool = False  # it was stopped early or could not measure a config, so this is the best so far
     untried: int = 0
     checked: bool = False  # whether outputs were compared with a reference
     card: str | None = None

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import struct
 from pathlib import Path
 
 import pytest
@@ -63,3 +64,24 @@ def test_nodes_with_other_code_of_the_same_version_are_left_out_and_named(tmp_pa
         assert reason in str(refusal.value) and reason in said
     assert "No profile matches the label A40" in said
     assert "No node fits H100" not in said
+
+
+def test_a_node_follows_the_callers_variables_and_headers_and_frees_old_code(cache, tmp_path, monkeypatch):
+    (tmp_path / "k.py").write_text(
+        "import os, scaled\ndef f(): scaled.included(int(os.environ.get('BLOCKS_WANTED', 1)))"
+    )
+    shutil.copy(stock.KERNELS / "scaled.py", tmp_path)
+    with loopback.cluster() as cluster:
+        node = cluster.add("H100")
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setenv("BLOCKS_WANTED", "7")
+        monkeypatch.setattr("tlpool.dispatcher.SPARE_CODE", 1)
+        with tlpool.Pool("H100", cache, cluster.address, replicate=True) as pool:
+            for factor in (1234.5, 2345.5, 3456.5):
+                (tmp_path / "scale.h").write_text(f"#define scale(x) (x * {factor}f)")
+                (artifact,) = pool.submit(tlpool.Job("k.py:f")).result().artifacts
+                (replica,) = node.cache.glob(f"*/*/kernels/{artifact.key}/executable.so")
+                assert struct.pack("f", factor) in replica.read_bytes()
+            (worker,) = processes.running("main")
+            assert len(list(Path(worker.cmdline()[-1]).glob("code-*"))) == 2
+    stock.assert_hits(cache, "import scaled; scaled.included(7)", cwd=tmp_path)

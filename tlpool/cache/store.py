@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 import psutil
 
+from tlpool import build_context
 from tlpool.build_context import BuildContext
 from tlpool.cache import entries, labels
 from tlpool.cache.patience import UNSEEN, Patience
@@ -94,6 +95,13 @@ class Cache:
         """The whole entry that TileLang would load, unless it is stale. A damaged one is moved aside."""
         found = self._find(path, self.roots)
         return found.path if found and not (context and context.differences(found.context)) else None
+
+    def context_file(self, path: str) -> bytes:
+        """An entry's build context as it is stored, which is empty for a plain one."""
+        root = next((root for root in self.roots if os.path.lexists(root / path)), self.root)
+        with contextlib.suppress(OSError):
+            return (root / path / build_context.FILE).read_bytes()
+        return b""
 
     def missing_folder(self, path: str) -> Path | None:
         """A folder that TileLang makes before it looks for this entry, and could not make."""

@@ -55,8 +55,12 @@ class NodeActor:
         spec = importlib.util.find_spec(name)
         return bool(spec and spec.origin and code.is_installed(spec.origin))
 
-    def lacks(self, entries: Sequence[str]) -> list[str]:
-        return [entry for entry in entries if not self._own_cache().find(entry)]
+    def lacks(self, contexts: Mapping[str, bytes]) -> list[str]:
+        """The entries that are absent here, or that were built in another context."""
+        cache = self._own_cache()
+        return [
+            path for path in contexts if not cache.find(path) or cache.context_file(path) != contexts[path]
+        ]
 
     def install(self, entries: Sequence[Entry]) -> None:
         for entry in entries:

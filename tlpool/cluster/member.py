@@ -78,16 +78,17 @@ class Member:
             raise WorkerGone(self.ended)  # its tlpool may be another
         with self._replicating:
             try:
-                for lacking in self._lacking(earlier):
+                for lacking in self._lacking(cache, earlier):
                     self.link.call("install", list(_still_whole(cache, lacking)))
-                for lacking in self._lacking(paths):
+                for lacking in self._lacking(cache, paths):
                     self.link.call("install", [cache.read(path) for path in lacking])
             except NodeError as error:
                 raise CacheError(f"node {self.node.name}: {error}") from None
 
-    def _lacking(self, paths: Sequence[str]) -> Iterator[list[str]]:
+    def _lacking(self, cache: Cache, paths: Sequence[str]) -> Iterator[list[str]]:
         for start in range(0, len(paths), _REPLICA_CHUNK):
-            if lacking := self.link.call("lacks", paths[start : start + _REPLICA_CHUNK]):
+            contexts = {path: cache.context_file(path) for path in paths[start : start + _REPLICA_CHUNK]}
+            if lacking := self.link.call("lacks", contexts):
                 yield lacking
 
     def close(self) -> None:

@@ -18,7 +18,7 @@ import os
 import pkgutil
 import sys
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 from tlpool.code import is_installed
@@ -40,23 +40,24 @@ def of(things: Iterable[Any], adopt: bool) -> tuple[Global, ...]:
     """In the caller. Without `adopt`, a difference is only named."""
     walk = _Walk()
     for thing in things:
+        if home := pickling.home_of(thing):
+            walk.note(home[0].__name__, home[1], thing)
         walk.enter(thing)
     for function, owner in itertools.islice(walk.functions, MAX_FUNCTIONS):  # the list grows meanwhile
         walk.read(function, owner)
     found = []
     for (module, name), (value, text) in walk.found.items():
-        home = pickling.home_of(value)
-        if adopt or not home:  # a named kernel is meant as its file has it now
-            source: str | bytes | None = None
-            if adopt and (module, name) not in walk.assigned:
+        address = pickled = None
+        if pickling.function_of(value) and not adopt:
+            continue  # a named kernel is meant as its file has it now
+        if adopt and (module, name) not in walk.assigned:
+            if home := pickling.home_of(value):
+                address = f"{home[0].__name__}:{home[1]}"
+            else:
                 with contextlib.suppress(Exception):
-                    source = f"{home[0].__name__}:{home[1]}" if home else pickling.dumps(value).data
-            found.append(Global(module, name, _digest(text), text[:80], *_either(source)))
+                    pickled = pickling.dumps(value).data
+        found.append(Global(module, name, _digest(text), text[:80], address, pickled))
     return tuple(found)
-
-
-def _either(source: str | bytes | None) -> tuple[str | None, bytes | None]:
-    return (source, None) if isinstance(source, str) else (None, source)
 
 
 def restore(state: Iterable[Global], asked_the_device: bool) -> None:
@@ -68,22 +69,24 @@ def restore(state: Iterable[Global], asked_the_device: bool) -> None:
             owner = functools.reduce(getattr, path, module)
         except Exception:
             continue  # the job reports it, if it comes that far
-        if _current(owner, last) == each.digest:
+        if _digest(_current(owner, last)) == each.digest:
             continue
         name = f"{each.module}.{each.name}"
         # What an import computes may rightly differ, with the GPU type or the node.
         computed = (asked_the_device or not _is_own(module)) and not _is_literal(module, each.name)
-        if each.home is None and (each.pickled is None or computed):
-            warn(f"{name} is {each.text} in the caller, and the job runs with the value from its import.")
-            continue
-        value = pkgutil.resolve_name(each.home) if each.home else pickling.loads(each.pickled or b"")
-        (setattr if isinstance(owner, type) else object.__setattr__)(owner, last, value)
-        if each.home and _current(owner, last) != each.digest:
+        if each.home or (each.pickled and not computed):
+            value = pkgutil.resolve_name(each.home) if each.home else pickling.loads(each.pickled or b"")
+            (setattr if isinstance(owner, type) else object.__setattr__)(owner, last, value)
+        now = _current(owner, last)
+        if _digest(now) == each.digest:
+            print(f"tlpool: {name} is {each.text}, as in the caller.")
+        elif each.home and now.split()[:2] != each.text.split()[:2]:
             raise RuntimeError(
                 f"{name} has been edited since the caller imported it, so the caller would ask for other "
                 "kernels. Reload its module, or name the kernel as 'module:attribute' to build the file's."
             )
-        print(f"tlpool: {name} is {each.text}, as in the caller.")
+        else:
+            warn(f"{name} is {each.text} in the caller, and the job runs with the value from its import.")
 
 
 class _Walk:
@@ -98,7 +101,7 @@ class _Walk:
             return
         self._seen[id(thing)] = thing
         inner: list[Any] = []
-        if function := pickling._function_of(thing):
+        if function := pickling.function_of(thing):
             if _is_followed(function.__globals__.get("__name__")):
                 self.functions.append((function, owner))
             inner = [*_cells(function), vars(function).get("__wrapped__")]
@@ -131,24 +134,24 @@ class _Walk:
             if (module, prefix) not in visited:
                 visited.add((module, prefix))
                 for name in sorted(names & space.keys()):
-                    self._note(module, prefix + name, value := space[name])
+                    self.note(module, prefix + name, value := space[name])
                     places += filter(None, [_place(value)])
 
-    def _note(self, module: str, name: str, value: Any) -> None:
+    def note(self, module: str, name: str, value: Any) -> None:
         self.enter(value)
         home = sys.modules.get(module)
         if (module, name) in self.found or module == "__main__" or not getattr(home, "__file__", None):
             return  # the last two travel by value
         if name.rpartition(".")[2].startswith("__") or "<locals>" in name or isinstance(value, type):
             return
-        if (function := pickling._function_of(value)) and not _is_comparable(home, function):
+        if (function := pickling.function_of(value)) and not _is_comparable(home, function):
             return
         try:
             self.found[module, name] = value, _describe(value)
         except _NotData:
             if _is_record(value) and name.count(".") < 3:
                 for attribute, inner in _attributes(value).items():
-                    self._note(module, f"{name}.{attribute}", inner)
+                    self.note(module, f"{name}.{attribute}", inner)
 
 
 def _place(value: Any) -> tuple[str, str, Any] | None:
@@ -198,25 +201,27 @@ def _describe(value: Any) -> str:
             return kind.__name__ + text(_attributes(value))
         raise _NotData
 
-    def parts(function: types.FunctionType) -> Iterator[str]:
-        options = _attributes(value).get("_options") or _attributes(value)
-        settings = [options.get(name) for name in ("out_idx", "pass_configs", "compile_flags")]
-        for part in (function.__code__, function.__defaults__, *_cells(function), *settings[1:]):
+    def digest(*parts: Any) -> str:
+        texts = []
+        for part in parts:
             with contextlib.suppress(_NotData):
-                yield text(part)
+                texts.append(text(part))
+        return _digest(" ".join(texts))[:8]
 
     try:
-        if function := pickling._function_of(value):
-            return f"{function.__qualname__} ({_digest(' '.join(parts(function)))[:12]})"
+        if function := pickling.function_of(value):
+            options = _attributes(value).get("_options") or _attributes(value)
+            given = function.__defaults__, *map(options.get, ("pass_configs", "compile_flags"))
+            return f"<code {digest(function.__code__)} with {digest(*given, *_cells(function))}>"
         return text(value)
     except RecursionError:
         raise _NotData from None
 
 
-def _current(owner: Any, name: str) -> str | None:
+def _current(owner: Any, name: str) -> str:
     with contextlib.suppress(_NotData, KeyError):
-        return _digest(_describe((vars(owner) if isinstance(owner, type) else _attributes(owner))[name]))
-    return None
+        return _describe((vars(owner) if isinstance(owner, type) else _attributes(owner))[name])
+    return ""
 
 
 def _digest(text: str) -> str:

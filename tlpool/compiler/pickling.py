@@ -153,7 +153,7 @@ def provide_source(file_name: str, lines: list[str]) -> None:
 
 def home_of(kernel: Any) -> tuple[types.ModuleType, str] | None:
     """The importable module and the name under which a kernel object is found, if any."""
-    function = _function_of(kernel)
+    function = function_of(kernel)
     if function is None or function.__module__ == "__main__":
         return None
     module = sys.modules.get(function.__module__)
@@ -243,7 +243,7 @@ def _names_in(code: types.CodeType) -> set[str]:
     return set(code.co_names).union(*inner)
 
 
-def _function_of(thing: Any) -> types.FunctionType | None:
+def function_of(thing: Any) -> types.FunctionType | None:
     if isinstance(thing, Deferred):
         thing = thing.__wrapped__
     for wrapper in ("jit_impl", "func", "orig_func"):

@@ -73,7 +73,7 @@ def require_nvcc(profile: Profile) -> None:
     if profile.kind == "cuda" and find_nvcc() is None:
         raise SetupError(
             f"Building for {profile.name} needs nvcc, and none was found. "
-            "Run `pip install 'tilelang[nvcc]'`, or set CUDA_HOME to a CUDA toolkit."
+            "Run `pip install 'cuda-toolkit[nvcc,cccl]'`, or set CUDA_HOME to a CUDA toolkit."
         )
 
 

@@ -118,7 +118,7 @@ def _gpu_of(request: Request) -> Profile:
         return card
     if json.loads(request.target)["kind"] in ("c", "llvm"):
         return gpus.resolve("cpu")
-    return gpus.resolve(request.arch)
+    return gpus.exact(request.arch)
 
 
 def _compile(stock: Callable[..., Any], kernel: Any, func: Any, *args: Any, **kwargs: Any) -> Any:

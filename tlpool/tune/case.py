@@ -48,6 +48,7 @@ class Case:
         self.done = False
         self._opened: Opened | None = None
         self._saved: SavedTrials
+        self._contexts: dict[str, bytes] = {}
         self._early: list[tuple[int, Artifact]] = []  # built before a GPU was ready
         self._setbacks: dict[object, list[Ran]] = {}
         self._skipped: set[str] = set()
@@ -125,7 +126,9 @@ class Case:
             return
         assert isinstance(answer, Opened) and self._shared.crew.card is not None
         self._opened, shared = answer, self._shared
-        self._saved = SavedTrials(shared.cache, self._shared.crew.card, answer.fingerprint, shared.deadline)
+        self._saved = SavedTrials(
+            shared.cache, self._shared.crew.card, answer.fingerprint, shared.deadline, self._contexts
+        )
         if self._configs is None and answer.configs is None:
             self._notes.append("There was nothing to search: no configs were given, and the call tunes none.")
             self.standings = Standings([{}])
@@ -165,6 +168,8 @@ class Case:
         if reason := pruning.reason(artifact, limits):
             self._rule_out(index, TrialStatus.PRUNED, reason, key)
             return
+        assert artifact.path is not None
+        self._contexts[key] = shared.cache.context_file("/".join(artifact.path.parts[-4:]))
         if key not in shared.artifacts or artifact.status is Status.BUILT:
             shared.artifacts[key] = artifact
         if not self.standings.enter(index, key):

@@ -2,7 +2,7 @@
 
 import hashlib
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import msgspec
@@ -29,7 +29,11 @@ class Record(msgspec.Struct, frozen=True):
 
 
 class SavedTrials:
-    def __init__(self, cache: Cache, card: Card, fingerprint: str, deadline: float) -> None:
+    def __init__(
+        self, cache: Cache, card: Card, fingerprint: str, deadline: float, contexts: Mapping[str, bytes] = {}
+    ) -> None:
+        """`contexts` has the build context of each kernel whose key does not settle its binary."""
+        self._contexts = contexts
         self._cache, self._card, self._fingerprint = cache, card, fingerprint
         self._deadline = min(deadline, 1e9)  # JSON has no infinity
         self._warned = False
@@ -61,5 +65,6 @@ class SavedTrials:
 
     def _file(self, root: Path, keys: Iterable[str], final: bool) -> Path:
         identity = (sorted(keys), final, self._card.model, self._card.driver, self._fingerprint)
-        name = hashlib.sha256(msgspec.json.encode(identity)).hexdigest()
+        contexts = b"".join(self._contexts.get(key, b"") for key in identity[0])
+        name = hashlib.sha256(msgspec.json.encode(identity) + contexts).hexdigest()
         return root / OWN_FOLDER / f"trials-v{FORMAT_VERSION}" / f"{name}.json"

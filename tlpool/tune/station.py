@@ -6,8 +6,6 @@ A process is fresh for a kernel if it has launched no other.
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import msgspec
-
 from tlpool import measuring
 from tlpool.measuring import Answer, Card, Fault, Load, Open, Ran, Run
 from tlpool.messages import Context, Heartbeat
@@ -20,7 +18,7 @@ START_SECONDS = 600
 FINAL_ROUNDS = 8
 FINAL_LAUNCHES = 12
 
-_ANSWER = msgspec.msgpack.Decoder(measuring.Answer)
+_ANSWER = wire.Decoder(measuring.Answer)
 
 
 class Setback(NamedTuple):

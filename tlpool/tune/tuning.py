@@ -46,7 +46,7 @@ class Tuning:
         self._futures: list[Future[Result]] = []
         self._artifacts: dict[str, Artifact] = {}
         self._stopped: tuple[Status, str] | None = None
-        if toolchain.version_of("tilelang") == "0.1.12":
+        if toolchain.release() == "0.1.12":
             raise SetupError(
                 "Tuning needs TileLang 0.1.16. With 0.1.12, `tlpool warm` still builds the configs."
             )

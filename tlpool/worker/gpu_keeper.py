@@ -20,7 +20,6 @@ import warnings
 from pathlib import Path
 from typing import NoReturn
 
-import msgspec
 import psutil
 
 from tlpool import measuring
@@ -29,8 +28,8 @@ from tlpool.messages import Heartbeat
 from tlpool.results import TrialStatus
 from tlpool.worker import gpu_process, system, wire
 
-_ORDER = msgspec.msgpack.Decoder(measuring.Order)
-_ANSWER = msgspec.msgpack.Decoder(measuring.Answer)
+_ORDER = wire.Decoder(measuring.Order)
+_ANSWER = wire.Decoder(measuring.Answer)
 _TICK_SECONDS = 0.5
 _KEPT_OUTPUT = 4000
 _COLD = "cold"  # the argument under which each GPU process does its own importing

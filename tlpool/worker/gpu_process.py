@@ -9,9 +9,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, NoReturn
 
-import msgspec
-
 from tlpool import measuring
+from tlpool.compiler import environment, module_state
 from tlpool.compiler.failures import explain
 from tlpool.messages import Call, Code, Origin
 from tlpool.results import TrialStatus
@@ -20,7 +19,7 @@ from tlpool.worker import imports, wire
 if TYPE_CHECKING:
     from tlpool.compiler.measure import Bench
 
-_STEP = msgspec.msgpack.Decoder(measuring.Step)
+_STEP = wire.Decoder(measuring.Step)
 _IDLE_SECONDS = 1  # longer than a sweep waits for a kernel that is cached
 
 
@@ -34,11 +33,13 @@ class _Modules:
 
     def of(self, call: Call) -> ModuleType | None:
         origin = call.origin
+        os.environ.update(environment.portable(call.context.env))
         if origin not in self._prepared:
             self._prepared.add(origin)
             imports.prepare(origin, self.code.get(origin.code))
         if origin.module and (origin.module, origin.file) not in self._imported:
             self._imported[origin.module, origin.file] = imports.load(origin.module, origin)
+        module_state.restore(call.state, asked_the_device=False)
         return self._imported.get((origin.module, origin.file))
 
 
