@@ -15,10 +15,10 @@ import msgspec
 
 from bench import measure
 from tests.support import loopback
-from tlpool import dispatcher, scheduler
-from tlpool.cache import entries, gather, notes
+from tlpool.cache import entries, notes, publishing
 from tlpool.cache.store import Cache
-from tlpool.messages import Built, Entry, Outcome
+from tlpool.core.messages import Built, Entry, Outcome
+from tlpool.dispatch import dispatcher, scheduler
 from tlpool.results import Status
 
 
@@ -136,7 +136,7 @@ def gathering(folder: Path, count: int, runs: int, copies: int = 2000) -> None:
             notes.read(cache, key)
             wire = msgspec.msgpack.encode(Built(number, Outcome(Status.BUILT), pair))
             published.append(
-                publishers.submit(gather.publish, cache, key, msgspec.msgpack.decode(wire, type=Built))
+                publishers.submit(publishing.publish, cache, key, msgspec.msgpack.decode(wire, type=Built))
             )
     rate = len([future.result() for future in published]) / (time.monotonic() - start)
     per_kernel = statistics.mean(sum(seconds.values()) for seconds in sample.details["jobs"])

@@ -32,9 +32,9 @@ def run_tlpool(workload: str, count: int, address: str | None) -> dict:
         phases.update(result.seconds)
     runs = {span for result in report.results for span in result._spans if span.phase == "nvcc"}
     if page := os.environ.get("BENCH_PAGE"):
-        from tlpool import reports
+        from tlpool.reports import files
 
-        reports.write(report, Path(page))
+        files.write(report, Path(page))
     return {"phases": phases, "runs": len(runs), "jobs": jobs}
 
 
@@ -83,10 +83,10 @@ def _real_functions(count: int) -> list:
         return lambda *_: None
 
     if not torch.cuda.is_available():  # these libraries ask about the device
-        from tlpool import gpus
-        from tlpool.compiler import profile
+        from tlpool.adapter.simulated_gpu import device
+        from tlpool.core import gpus
 
-        profile.install(gpus.resolve("H100"))
+        device.install(gpus.resolve("H100"))
     from bench import real
 
     with mock.patch.object(sys.modules["tilelang.jit"], "cached", note):

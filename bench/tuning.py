@@ -38,7 +38,7 @@ _PEER: list = []
 
 
 def tuning(folder: Path, sweeps: list[str], modes: list[str]) -> None:
-    from tlpool import gpus
+    from tlpool.core import gpus
 
     if not gpus.local_card():
         print("\nTuning is left out: it needs an NVIDIA GPU.")

@@ -7,7 +7,8 @@ import pytest
 os.environ.pop("TLPOOL_TEST_RUN", None)  # each parallel test process has a mark of its own
 
 from tests.support import loopback, processes  # noqa: F401  (loopback sets Ray's environment first)
-from tlpool import Pool, gpus
+from tlpool import Pool
+from tlpool.core import gpus
 
 # A run in the background, or under nohup, ignores these, and so would the programs that tests interrupt.
 for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):

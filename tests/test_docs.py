@@ -12,7 +12,7 @@ from typing import NamedTuple
 import pytest
 
 from tests.support import commands, loopback, stock
-from tlpool import sweep
+from tlpool.sources import sweep
 
 # Text that an example holds, and why it is never run here. Its flags or syntax are still checked.
 NOT_RUN = {

@@ -7,7 +7,8 @@ import pytest
 
 import tlpool
 from tests.support import stock
-from tlpool import Job, gpus
+from tlpool import Job
+from tlpool.core import gpus
 
 pytestmark = [pytest.mark.slow, pytest.mark.gpu]
 

@@ -38,7 +38,7 @@ def test_the_wheel_holds_every_file_of_the_package_and_nothing_else(wheel):
     packed = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
     files = [f for f in (stock.ROOT / "tlpool").rglob("*") if f.is_file() and "__pycache__" not in f.parts]
     assert packed == {str(file.relative_to(stock.ROOT)) for file in files}
-    assert {"tlpool/py.typed", "tlpool/profiles/h100.toml"} <= packed
+    assert {"tlpool/py.typed", "tlpool/core/profiles/h100.toml"} <= packed
 
 
 def strangers():

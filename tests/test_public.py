@@ -8,9 +8,11 @@ import pytest
 
 import tlpool
 from tests.support import commands, stock
-from tlpool import Artifact, Job, Report, Result, SetupError, Status, Trial, Tuned, reports, sweep
-from tlpool.request import Param
+from tlpool import Artifact, Job, Report, Result, SetupError, Status, Trial, Tuned
+from tlpool.core.request import Param
+from tlpool.reports import files
 from tlpool.results import TrialStatus
+from tlpool.sources import sweep
 
 ARTIFACT = "status name error key path params config registers shared_memory spills threads"
 ARTIFACT += " arch backend compile_remains"
@@ -119,7 +121,7 @@ def test_report_fields(tmp_path):
     common = {"job": Job("k.py:f"), "gpu": "H100", "status": Status.BUILT, "artifacts": (artifact,)}
     report = Report([Result(**common), Tuned(**common, trials=(Trial(config={}, status=TrialStatus.OK),))])
     for name in ("r.json", "r.csv"):
-        reports.write(report, tmp_path / name)
+        files.write(report, tmp_path / name)
     document = json.loads((tmp_path / "r.json").read_text())
     built, tuned = document["results"]
     assert (document.keys(), document["version"]) == (words("version seconds counts results"), 1)

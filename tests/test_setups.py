@@ -10,10 +10,12 @@ import pytest
 
 from bench.faults import disks
 from tests.support import caches, commands, stock
-from tlpool import gpus, recording, this_machine, unbuildable
+from tlpool.adapter import toolchain
 from tlpool.cache import notes
 from tlpool.cache.store import Cache
-from tlpool.compiler import toolchain
+from tlpool.commands import this_machine
+from tlpool.core import gpus, recording
+from tlpool.dispatch import unbuildable
 
 FORMS = stock.KERNELS / "forms.py"
 TABLE = 'gpus = ["{}"]\n[[kernel]]\nname = "{}"\nargs = [{}]'

@@ -4,11 +4,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tlpool.compiler.deferred import jit
+    from tlpool.adapter.user_code.deferred import jit
     from tlpool.errors import JobsFailed, SetupError
+    from tlpool.intercept.recorder import record
     from tlpool.jobs import Job, Tensor, grid
     from tlpool.pool import Pool
-    from tlpool.recorder import record
     from tlpool.results import Artifact, Report, Result, Status, Trial, Tuned
 
 __version__ = "0.1.0"
@@ -30,7 +30,7 @@ __all__ = [
 ]
 
 # Names load on first use, so that `--help` and the workers import only what they need.
-_HOMES = ("errors", "compiler.deferred", "jobs", "results", "recorder", "pool")
+_HOMES = ("errors", "adapter.user_code.deferred", "jobs", "results", "intercept.recorder", "pool")
 
 
 def __getattr__(name: str) -> Any:

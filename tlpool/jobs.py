@@ -10,8 +10,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
 from typing import Any
 
+from tlpool.core.recording import Recorded
 from tlpool.errors import SetupError
-from tlpool.recording import Recorded
 
 MAX_JOBS = 1_000_000
 

@@ -11,19 +11,19 @@ from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from typing import Any, Literal, Self
 
-from tlpool import gpus as profiles
-from tlpool import unbuildable
+from tlpool.adapter import environment
 from tlpool.cache.store import Cache, roots_from
-from tlpool.compiler import environment
-from tlpool.dispatcher import Dispatcher
+from tlpool.core import gpus as profiles
+from tlpool.core.gpus import Profile
+from tlpool.dispatch import unbuildable
+from tlpool.dispatch.dispatcher import Dispatcher
+from tlpool.dispatch.executor import Intake, cancel_all, checked_timeout
+from tlpool.dispatch.job_state import JobFuture
 from tlpool.errors import SetupError
-from tlpool.gpus import Profile
-from tlpool.intake import Intake, cancel_all, checked_timeout
+from tlpool.fleet.local import Event, Fleet, LocalFleet
 from tlpool.jobs import MAX_JOBS, Job, check_count, not_a_job
-from tlpool.ledger import JobFuture
+from tlpool.process import capacity, system
 from tlpool.results import Report, Result, Tuned
-from tlpool.worker import capacity, system
-from tlpool.worker.fleet import Event, Fleet, LocalFleet
 
 Gpu = str | os.PathLike[str] | Profile
 DEFAULT_TIMEOUT = 300.0
@@ -65,7 +65,7 @@ class Pool:
                     raise SetupError("placement, wait and replicate need a cluster. Give its address.")
                 cores = workers or environment.cpu_limit(capacity.default_cores())
                 return LocalFleet(emit, cache, cores, batch, env)
-            from tlpool.cluster.fleet import ClusterFleet
+            from tlpool.fleet.ray.fleet import ClusterFleet
 
             cores = workers or environment.cpu_limit(None)
             return ClusterFleet(emit, cache, address, cores, batch, placement, wait)
@@ -138,10 +138,10 @@ class Pool:
         A config is keywords on top of the job's. What is not given comes from the kernel's `@autotune`.
         `timeout` is each config's deadline for building, and `trial_timeout` for running.
         """
-        from tlpool.tune import search, tuning
+        from tlpool.tune import spec, tuning
 
-        wanted = search.Search.checked(job, configs, reference, inputs, rtol, atol)
-        limits = search.Limits(budget, fresh, timeout, trial_timeout)
+        wanted = spec.Search.checked(job, configs, reference, inputs, rtol, atol)
+        limits = spec.Limits(budget, fresh, timeout, trial_timeout)
         (tuned,) = tuning.Tuning(self._intake, self._one_type(gpu), [wanted], limits).run()
         return tuned
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tlpool.core.request import CUTEDSL_CUBIN, Param
 from tlpool.errors import JobsFailed
 from tlpool.jobs import Job
-from tlpool.request import CUTEDSL_CUBIN, Param
 from tlpool.wording import counted, tally
 
 

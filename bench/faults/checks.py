@@ -13,8 +13,8 @@ from elftools.elf.elffile import ELFFile
 from bench.faults import caller, kinds, layers
 from bench.faults.run import Run, wait
 from tests.support import stock
-from tlpool import scheduler
 from tlpool.cache import entries
+from tlpool.dispatch import scheduler
 
 Visible = dict[str, int]  # the kernels' entries, with their inodes
 

@@ -20,7 +20,7 @@ from bench.faults import checks, kinds, layers
 from bench.faults.disks import Disk
 from bench.faults.run import Run, Violation
 from tests.support import loopback, stock
-from tlpool.worker import system
+from tlpool.process import system
 
 CORES = 2
 ATTEMPTS = 3  # for a fault that finds nothing to strike

@@ -3,14 +3,14 @@ import os
 
 import pytest
 
-from tlpool.cache import patience
-from tlpool.compiler import toolchain
+from tlpool.adapter import toolchain
+from tlpool.cache import retry
 
 _describe_once = functools.cache(toolchain.describe)
 
 
 @pytest.fixture
 def no_waiting(monkeypatch):
-    monkeypatch.setattr(patience, "PAUSES", (0.001,) * 3)
+    monkeypatch.setattr(retry, "PAUSES", (0.001,) * 3)
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
     monkeypatch.setattr(toolchain, "describe", _describe_once)

@@ -8,7 +8,8 @@ import pytest
 
 import tlpool
 from tests.support import caches, commands, stock
-from tlpool import reports, sweep
+from tlpool.reports import files
+from tlpool.sources import sweep
 
 
 @pytest.mark.parametrize(
@@ -40,10 +41,10 @@ def test_python_or_a_command_in_the_wrong_place_is_shown_its_place(tmp_path, wor
     ],
 )
 def test_a_file_of_another_kind_is_called_what_it_is(tmp_path, words, advice):
-    for file in (caches.SAMPLES / "v1.tlpack", caches.RECORDING, stock.ROOT / "tlpool/profiles/h100.toml"):
+    for file in (caches.SAMPLES / "v1.tlpack", caches.RECORDING, stock.ROOT / "tlpool/core/profiles/h100.toml"):
         shutil.copy(file, tmp_path)
     for name in ("r.json", "r.csv", "r.html"):
-        reports.write(tlpool.Report([]), tmp_path / name)
+        files.write(tlpool.Report([]), tmp_path / name)
     (tmp_path / "sweeps").mkdir()
     (tmp_path / "k.so").write_bytes(b"\x7fELF\0\xff")
     assert advice in commands.tlpool(*words.split(), status=2, cwd=tmp_path).stderr

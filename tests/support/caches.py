@@ -13,11 +13,11 @@ import msgspec
 import pytest
 import typer
 
-from tlpool import recording
 from tlpool.cache import notes
 from tlpool.cache.store import Cache
 from tlpool.cli.cache import app
-from tlpool.messages import Entry
+from tlpool.core import recording
+from tlpool.core.messages import Entry
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 RECORDING = SAMPLES / "v1.tlrec"

@@ -105,7 +105,7 @@ def test_a_slow_host_does_not_skew_the_timer():
     stock.python(
         """
         import statistics, time, torch
-        from tlpool.compiler import timing
+        from tlpool.adapter.benchmark import timing
 
         x = torch.ones(1 << 20, device="cuda")
         def late():

@@ -10,9 +10,10 @@ import pytest
 
 import tlpool
 from tests.support import caches, loopback, stock
-from tlpool import Job, Tensor, gpus
+from tlpool import Job, Tensor
+from tlpool.core import gpus
 from tlpool.pool import intake_of
-from tlpool.tune.search import Limits, Search
+from tlpool.tune.spec import Limits, Search
 from tlpool.tune.tuning import Tuning
 
 pytestmark = pytest.mark.slow

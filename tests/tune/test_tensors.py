@@ -14,7 +14,8 @@ import os
 os.environ["TILELANG_DEFAULT_TARGET"] = "c"
 import pytest, tilelang, tlpool, torch, tunable
 from tilelang.autotuner import set_autotune_inputs
-from tlpool import Job, gpus
+from tlpool import Job
+from tlpool.core import gpus
 from tlpool.pool import intake_of
 from tlpool.tune.search import Limits, Search
 from tlpool.tune.tuning import Tuning

@@ -3,9 +3,10 @@
 import pytest
 
 from tests.support import stock
-from tlpool import Job, gpus
+from tlpool import Job
+from tlpool.core import gpus
 from tlpool.pool import intake_of
-from tlpool.tune.search import Limits, Search
+from tlpool.tune.spec import Limits, Search
 from tlpool.tune.tuning import Tuning
 
 pytestmark = pytest.mark.slow

@@ -15,7 +15,7 @@ import pytest
 import tlpool
 from tests.support import processes, stock
 from tlpool import Job
-from tlpool.compiler import toolchain
+from tlpool.adapter import toolchain
 
 pytestmark = pytest.mark.slow
 

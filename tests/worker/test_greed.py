@@ -5,7 +5,7 @@ import pytest
 import tlpool
 from tests.support import stock
 from tlpool import Job
-from tlpool.cache import gather
+from tlpool.cache import publishing
 
 pytestmark = pytest.mark.slow
 
@@ -32,7 +32,7 @@ def results(tmp_path_factory):
         patch.setenv("TLPOOL_SILENCE_SECONDS", "12")
         with tlpool.Pool("H100", folder / "cache", workers=2, timeout=120) as pool:
             with patch.context() as cleared:
-                cleared.setattr(gather, "note_of", lambda *_: None)
+                cleared.setattr(publishing, "note_of", lambda *_: None)
                 found = {"cleared": pool.submit(good(20)).result()}
             futures = {name: pool.submit(job) for name, job in jobs.items()}
             return found | {name: future.result(300) for name, future in futures.items()}

@@ -3,12 +3,12 @@
 import asyncio
 
 from tests.support import caches
-from tlpool.build_context import BuildContext
+from tlpool.core.build_context import BuildContext
 from tlpool.nvcc.command import DeviceBuild
-from tlpool.worker import system
+from tlpool.process import system
+from tlpool.process.children import Children, Python
+from tlpool.worker.builder import Finisher
 from tlpool.worker.cores import Cores, Meter
-from tlpool.worker.finish import Finisher
-from tlpool.worker.processes import Children, Python
 
 
 def test_a_job_with_more_time_left_does_not_inherit_a_timeout(tmp_path):

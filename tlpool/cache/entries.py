@@ -11,7 +11,7 @@ import struct
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from tlpool.messages import Entry
+from tlpool.core.messages import Entry
 
 BINARIES = "cuda-binaries"
 TUNED = "autotuner"

@@ -6,10 +6,10 @@ from typing import Literal
 
 import msgspec
 
-from tlpool import differences
 from tlpool.cache import notes
 from tlpool.cache.store import Cache, CacheError
-from tlpool.request import Request
+from tlpool.core import differences
+from tlpool.core.request import Request
 
 _SIDES = differences.Sides("asked for", "in the cache")
 _STALE = "TileLang would load a binary that may not match this program. `tlpool warm` rebuilds it."

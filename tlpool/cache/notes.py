@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import msgspec
 
 from tlpool.cache.store import OWN_FOLDER, Cache, CacheError
-from tlpool.request import Request, Usage
+from tlpool.core.request import Request, Usage
 
 FORMAT_VERSION = 1
 FOLDER = f"{OWN_FOLDER}/notes-v{FORMAT_VERSION}"

@@ -16,12 +16,12 @@ from typing import NamedTuple
 
 import psutil
 
-from tlpool import build_context
-from tlpool.build_context import BuildContext
-from tlpool.cache import entries, labels
-from tlpool.cache.patience import UNSEEN, Patience
+from tlpool.cache import entries, inspection
+from tlpool.cache.retry import UNSEEN, Patience
+from tlpool.core import build_context
+from tlpool.core.build_context import BuildContext
+from tlpool.core.messages import Entry
 from tlpool.errors import SetupError
-from tlpool.messages import Entry
 
 OWN_FOLDER = "tlpool"  # beside TileLang's version folders
 STALE_SECONDS = 3600  # as TileLang: another machine may be writing a younger one
@@ -200,7 +200,7 @@ class Cache:
         """Raises EEXIST or ENOTEMPTY if another writer was first, and its entry cannot be seen yet."""
         self.make_tilelangs_folders(entry.path)
         old = self._find(entry.path, [self.root])
-        if old and old.context == labels.context(entry):
+        if old and old.context == inspection.context(entry):
             return
         folder = self.root / entry.path
         with self.staging() as staged:
@@ -223,7 +223,7 @@ class Cache:
     def _remove_stale(self, path: str) -> None:
         """A tuning result holds a copy of its winner's binary, so it goes too."""
         if not entries.is_binary(path):
-            source = labels.device_source(entries.read(self.root, path))
+            source = inspection.device_source(entries.read(self.root, path))
             for copy in (self.root / path).parents[1].glob(f"{entries.TUNED}/*/device_kernel.*"):
                 if not entries.is_tuned(path) and copy.read_bytes() == source:
                     self.move_aside(copy.parent)
@@ -268,7 +268,7 @@ def _look(root: Path, path: str) -> Found | None:
         if not (stat.S_ISREG(mode) if entries.is_lone_file(path) else stat.S_ISDIR(mode)):
             return Found(root, folder, "it is the wrong kind of file")
         entry = entries.read(root, path)
-        return Found(root, folder, entries.damage(entry), labels.context(entry))
+        return Found(root, folder, entries.damage(entry), inspection.context(entry))
     except (FileNotFoundError, NotADirectoryError):
         return None
 

@@ -13,7 +13,7 @@ from tlpool.cli import options, units
 from tlpool.errors import SetupError
 
 if TYPE_CHECKING:
-    from tlpool.cache.inventory import Item, Kind
+    from tlpool.cache.admin.inventory import Item, Kind
     from tlpool.cache.store import Cache
 
 _MAX_LINES = 20
@@ -50,15 +50,15 @@ def verify(
     cache_dir: options.CacheDir = None,
 ) -> None:
     """Check every entry. Exits with 1 if damage remains."""
-    from tlpool import upkeep
-    from tlpool.cache import inventory, mending
+    from tlpool.cache.admin import inventory, verification
+    from tlpool.commands import cache_admin
 
     cache, items, complete = _scan(cache_dir)
     items = [item for item in items if item.kind not in inventory.LEFTOVERS]
-    unknown = Counter(item.tilelang for item in items if not upkeep.has_known_layout(item))
+    unknown = Counter(item.tilelang for item in items if not cache_admin.has_known_layout(item))
     items = [item for item in items if item.tilelang not in unknown]
     mended = remaining = 0
-    for flaw in mending.verify(cache, items, repair):
+    for flaw in verification.verify(cache, items, repair):
         _say(flaw.message)
         mended, remaining = mended + flaw.mended, remaining + (not flaw.mended)
     outcome = [f"{mended:,} moved aside"] * bool(mended) + [f"{remaining:,} not usable"] * bool(remaining)
@@ -100,9 +100,9 @@ def prune(
 
     Leftovers always go: entries that were moved aside, and what killed writers left.
     """
-    from tlpool import upkeep
-    from tlpool.cache import pruning
+    from tlpool.cache.admin import pruning
     from tlpool.cache.store import CacheError
+    from tlpool.commands import cache_admin
 
     if not_in != bool(sources):
         raise SetupError("Name the sources to keep after --not-in: tlpool cache prune --not-in sweep.toml")
@@ -112,7 +112,7 @@ def prune(
     cache, items, complete = _scan(cache_dir)
     keep = None
     if sources:
-        wanted = upkeep.to_keep(cache, items, sources, gpu or (), address, workers, timeout)
+        wanted = cache_admin.to_keep(cache, items, sources, gpu or (), address, workers, timeout)
         if wanted.failed:
             _say(*_first(wanted.failed), "Nothing was removed, since it is not known what these jobs use.")
             raise typer.Exit(1)
@@ -156,24 +156,24 @@ def pack(
 
     Compiles nothing. Exits with 1 if something had to be left out.
     """
-    from tlpool import upkeep
-    from tlpool.cache import belonging, bundle, packing
-    from tlpool.cache.inventory import Kind
+    from tlpool.cache.admin import bundle, packing, related
+    from tlpool.cache.admin.inventory import Kind
+    from tlpool.commands import cache_admin
 
     _require_sources(sources, gpu, address, workers, timeout)
     bundle.check_destination(file)
     cache, items, complete = _scan(cache_dir)
     absent = []
     if sources:
-        wanted = upkeep.wanted(cache, items, sources, gpu or (), address, workers, timeout)
+        wanted = cache_admin.wanted(cache, items, sources, gpu or (), address, workers, timeout)
         absent = wanted.failed + wanted.missing
         # A hit never reads a device binary, and they would double the size.
         items = [item for item in items if item.kind is not Kind.BINARY]
-        theirs = belonging.split(cache, items, wanted.keys).theirs
+        theirs = related.split(cache, items, wanted.keys).theirs
         items = [item for item in items if item in theirs]
     moved = packing.pack(cache, items, file)
     _say(f"Packed {_tally(moved.counts)} into {file} ({units.size(file.stat().st_size)}).")
-    _say(*(f"{upkeep.describe(needs)}." for needs in moved.needs))
+    _say(*(f"{cache_admin.describe(needs)}." for needs in moved.needs))
     _exit_with(absent + moved.left_out + ["Whatever is in the folders that cannot be read."] * (not complete))
 
 
@@ -189,11 +189,11 @@ def unpack(
 
     A bundle holds code that TileLang will run: unpack only one that you trust.
     """
-    from tlpool import upkeep
-    from tlpool.cache import packing
-    from tlpool.cache.inventory import Kind
+    from tlpool.adapter import context, toolchain
+    from tlpool.cache.admin import packing
+    from tlpool.cache.admin.inventory import Kind
     from tlpool.cache.store import Cache, roots_from
-    from tlpool.compiler import context, toolchain
+    from tlpool.commands import cache_admin
 
     cache = Cache(roots_from(cache_dir))
     moved = packing.unpack(cache, file, context.counterpart, dry_run)
@@ -204,16 +204,16 @@ def unpack(
         _log.warning(f"{Kind.KERNEL.count(count)} may differ from what this machine would compile. {reason}.")
     here = toolchain.describe()
     for needs in moved.needs:
-        if lacking := " and ".join(upkeep.lacks(here, needs)):
-            _log.warning(f"{upkeep.describe(needs)}. This machine has {lacking}, and cannot use them.")
+        if lacking := " and ".join(cache_admin.lacks(here, needs)):
+            _log.warning(f"{cache_admin.describe(needs)}. This machine has {lacking}, and cannot use them.")
         else:
-            _say(f"{upkeep.describe(needs)}.")
+            _say(f"{cache_admin.describe(needs)}.")
     _exit_with(moved.left_out)
 
 
 def _scan(cache_dir: str | None) -> tuple["Cache", list["Item"], bool]:
     """The last says whether every folder could be read."""
-    from tlpool.cache import inventory
+    from tlpool.cache.admin import inventory
     from tlpool.cache.store import Cache, roots_from
 
     cache = Cache(roots_from(cache_dir))
@@ -229,7 +229,7 @@ def _require_sources(sources: Sequence[Path] | None, *flags: object) -> None:
 
 
 def _table(cache: "Cache", items: Sequence["Item"]) -> None:
-    from tlpool.cache import listing
+    from tlpool.cache.admin import listing
     from tlpool.cli import display
 
     now, columns = time.time(), 6 + (len({item.root for item in items}) > 1)
@@ -257,7 +257,7 @@ def _total(items: Iterable["Item"]) -> str:
 
 
 def _tally(counts: Mapping["Kind", int]) -> str:
-    from tlpool.cache.inventory import Kind
+    from tlpool.cache.admin.inventory import Kind
 
     return ", ".join(kind.count(counts[kind]) for kind in Kind if counts.get(kind)) or "nothing"
 

@@ -14,7 +14,7 @@ from tlpool.errors import SetupError, errors_named
 from tlpool.wording import counted, tally
 
 if TYPE_CHECKING:
-    from tlpool.checking import Checked
+    from tlpool.commands.check import Checked
 
 _REPORT_VERSION = 1
 _STATUSES = ("hit", "miss", "stale", "damaged", "failed", "unbuildable")
@@ -64,24 +64,26 @@ def check(
     from collections import Counter
     from itertools import chain
 
-    from tlpool import checking, gpus, reports
     from tlpool.cache.lookup import Finding
     from tlpool.cache.store import Cache, roots_from
     from tlpool.cli.display import printable
-    from tlpool.sources import losses, read
+    from tlpool.commands import check
+    from tlpool.core import gpus
+    from tlpool.reports import files
+    from tlpool.sources.job_groups import losses, read
 
     if report:
         if report.suffix.lower() != ".json":
             raise SetupError(f"The report {report} must end in .json.")
-        reports.check_destination(report)
+        files.check_destination(report)
     batches = read(sources or (), [gpus.resolve(name) for name in gpu or ()])
     results = []
     lost = [
-        checking.Checked(str(rest.job), rest.gpu, None, Finding("failed", (str(rest.error),)))
+        check.Checked(str(rest.job), rest.gpu, None, Finding("failed", (str(rest.error),)))
         for rest in losses(batches)
     ]
-    scope = checking.Scope(bool(cache_dir), own_variables=True, own_gpu=not gpu)
-    checked = checking.check(batches, Cache(roots_from(cache_dir)), address, workers, timeout, scope)
+    scope = check.Scope(bool(cache_dir), own_variables=True, own_gpu=not gpu)
+    checked = check.check(batches, Cache(roots_from(cache_dir)), address, workers, timeout, scope)
     for each in chain(checked, lost):
         results.append(each)
         print(printable(each.finding.describe(f"{each.label} for {each.gpu}")))
@@ -96,9 +98,9 @@ def check(
 def _check_command(command: Sequence[str], gpu: Sequence[str], cache_dir: str | None) -> NoReturn:
     import os
 
-    from tlpool import launch
     from tlpool.cache.store import roots_from
-    from tlpool.session import Kind
+    from tlpool.intercept import launch
+    from tlpool.process.session import Kind
 
     env = {"TILELANG_CACHE_DIR": os.pathsep.join(map(str, roots_from(cache_dir)))} if cache_dir else {}
     status, journal = record.watch(command, None, gpu, env)

@@ -12,10 +12,11 @@ def doctor(
     placement: options.Placement = options.PlacementChoice.DEFAULT,
 ) -> None:
     """Test this machine, or every node of a cluster, and say what to do about each fault."""
-    from tlpool import checkup, gpus
     from tlpool.cli import display
+    from tlpool.commands import doctor
+    from tlpool.core import gpus
 
-    found = checkup.examine([gpus.resolve(name) for name in gpu or ()], cache_dir, address, placement.value)
+    found = doctor.examine([gpus.resolve(name) for name in gpu or ()], cache_dir, address, placement.value)
     rows: list[tuple[object, ...]] = [
         ("node", "label", "GPU", "cores", "TileLang", "nvcc", "machine", "glibc", "trial", "builds for")
     ]

@@ -10,13 +10,13 @@ def gpus(
 ) -> None:
     """List the GPU profiles, or write one from a real card."""
     if dump:
-        from tlpool.compiler import dump as card
+        from tlpool.adapter.simulated_gpu import dump as card
 
         print(card.dump().to_toml(), end="")
         return
 
     from tlpool.cli import display
-    from tlpool.gpus import shipped
+    from tlpool.core.gpus import shipped
 
     figures = ("multi_processor_count", "shared_memory_per_block_optin", "name")
     rows = [(p.name, p.arch, *map(p.properties.get, figures), ", ".join(p.labels) or None) for p in shipped()]

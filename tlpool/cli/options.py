@@ -15,7 +15,7 @@ class PlacementChoice(enum.StrEnum):
 
 def gpu_names(incomplete: str) -> list[str]:
     """For the shell's completion, which falls back on file names."""
-    from tlpool.gpus import shipped
+    from tlpool.core.gpus import shipped
 
     names = [profile.name for profile in shipped()]
     return [name for name in names if name.startswith(incomplete)] or [

@@ -12,7 +12,7 @@ from tlpool.errors import SetupError
 from tlpool.wording import counted
 
 if TYPE_CHECKING:
-    from tlpool.session import Journal
+    from tlpool.process.session import Journal
 
 
 def record(
@@ -35,8 +35,8 @@ def record(
     ] = None,
 ) -> None:
     """Run a program, and note every kernel that it asks TileLang for."""
-    from tlpool import launch, recorder
-    from tlpool.session import Kind
+    from tlpool.intercept import launch, recorder
+    from tlpool.process.session import Kind
 
     with recorder.appending(output):
         status, journal = watch(command, output, gpu or (), {})
@@ -49,9 +49,11 @@ def watch(
     command: Sequence[str], output: Path | None, gpu: Sequence[str], env: Mapping[str, str]
 ) -> tuple[int, "Journal"]:
     """Run the command, and say what went wrong. Its own failure comes before the session's."""
-    from tlpool import gpus, launch, session
-    from tlpool.compiler import toolchain
-    from tlpool.session import Kind
+    from tlpool.adapter import toolchain
+    from tlpool.core import gpus
+    from tlpool.intercept import launch
+    from tlpool.process import session
+    from tlpool.process.session import Kind
 
     profiles = gpus.distinct([gpus.resolve(name) for name in gpu])
     if len(profiles) > 1:

@@ -41,21 +41,23 @@ def tune(
     import time
     from dataclasses import replace
 
-    from tlpool import gpus, reports, sweep
-    from tlpool.calls import check_files
     from tlpool.cli import display
+    from tlpool.core import gpus
+    from tlpool.dispatch.calls import check_files
     from tlpool.pool import Pool, intake_of
+    from tlpool.reports import files
     from tlpool.results import Report
-    from tlpool.tune import search
+    from tlpool.sources import sweep
+    from tlpool.tune import spec
     from tlpool.tune.tuning import Tuning
 
     started = time.monotonic()
     for destination in report or ():
-        reports.check_destination(destination)
+        files.check_destination(destination)
     read = sweep.read(source)
-    limits = search.Limits(budget, fresh, read.timeout if timeout is None else timeout, trial_timeout)
+    limits = spec.Limits(budget, fresh, read.timeout if timeout is None else timeout, trial_timeout)
     types = gpus.distinct([gpus.resolve(name) for name in gpu or ()] or read.profiles() or [gpus.default()])
-    searches = search.of_sweep(read)
+    searches = spec.of_sweep(read)
     check_files(job for each in searches for job in (each.job, each.reference, each.inputs) if job)
 
     tunings: list[Tuning] = []
@@ -78,7 +80,7 @@ def tune(
     result = Report(results, time.monotonic() - started)
     try:
         for destination in report or ():  # first, since whoever reads the output may have gone
-            reports.write(result, destination)
+            files.write(result, destination)
     finally:
         for tuned in results:
             _show(tuned)

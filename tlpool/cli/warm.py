@@ -28,17 +28,19 @@ def warm(
     import queue
     import time
 
-    from tlpool import gpus, reports, unbuildable
     from tlpool.cache.store import Cache, roots_from
     from tlpool.cli import display
-    from tlpool.ledger import JobFuture
+    from tlpool.core import gpus
+    from tlpool.dispatch import unbuildable
+    from tlpool.dispatch.job_state import JobFuture
     from tlpool.pool import Pool, intake_of
+    from tlpool.reports import files
     from tlpool.results import Report
-    from tlpool.sources import all_well, losses, read
+    from tlpool.sources.job_groups import all_well, losses, read
 
     started = time.monotonic()
     for destination in report or ():
-        reports.check_destination(destination)
+        files.check_destination(destination)
     work = read(sources, [gpus.resolve(name) for name in gpu or ()])
 
     futures: list[JobFuture] = []
@@ -72,5 +74,5 @@ def warm(
     unbuildable.note(Cache(roots_from(cache_dir or None)), result.results)
     display.summary(result)
     for destination in report or ():
-        reports.write(result, destination)
+        files.write(result, destination)
     raise typer.Exit(status or int(not all_well(result.results)))

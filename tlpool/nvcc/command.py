@@ -6,7 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from tlpool.request import Usage
+from tlpool.core.request import Usage
 
 # Flags known to act on each kernel alone, at the same stage whether or not it has neighbours.
 _FRONT = re.compile(

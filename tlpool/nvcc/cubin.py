@@ -5,7 +5,7 @@ import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tlpool.request import Usage
+from tlpool.core.request import Usage
 
 _START = re.compile(rb"\x7fELF.{14}\xbe\x00", re.DOTALL)  # an ELF file whose machine is CUDA
 _TABLE = struct.Struct("<40xQ10xHHH")  # the section table's offset, row size, rows, and row of names

@@ -2,10 +2,10 @@
 
 import msgspec
 
-from tlpool.messages import Entry
+from tlpool.core.messages import Entry
+from tlpool.core.request import Usage
 from tlpool.nvcc.command import DeviceBuild
 from tlpool.nvcc.host import HostBuild
-from tlpool.request import Usage
 
 
 class Plan(msgspec.Struct, frozen=True):

@@ -8,16 +8,27 @@ from functools import partial
 from typing import Any
 
 from tlpool.cache.store import Cache
-from tlpool.gpus import Profile
+from tlpool.core.gpus import Profile
+from tlpool.core.measurement import (
+    Answer,
+    Candidate,
+    Export,
+    Exported,
+    Fault,
+    Open,
+    Opened,
+    Ran,
+    Run,
+    is_passing,
+)
 from tlpool.jobs import Job
-from tlpool.measuring import Answer, Candidate, Export, Exported, Fault, Open, Opened, Ran, Run, is_passing
 from tlpool.results import Artifact, Result, Span, Status, Trial, TrialStatus, Tuned, config_text, headline
 from tlpool.tune import pruning, winner
-from tlpool.tune.crew import Crew
-from tlpool.tune.saved import SavedTrials
-from tlpool.tune.search import Search
-from tlpool.tune.standings import Standings
-from tlpool.tune.station import Setback, Station, as_ran
+from tlpool.tune.gpu_pool import Crew
+from tlpool.tune.gpu_runner import Setback, Station, as_ran
+from tlpool.tune.ranking import Standings
+from tlpool.tune.saved_trials import SavedTrials
+from tlpool.tune.spec import Search
 from tlpool.wording import counted, tally
 
 LAUNCHES = 20

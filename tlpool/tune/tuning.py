@@ -10,20 +10,21 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
+from tlpool.adapter import environment, toolchain
+from tlpool.adapter.user_code import pickling
 from tlpool.cache import entries, notes
-from tlpool.compiler import environment, pickling, toolchain
+from tlpool.core.gpus import Profile
+from tlpool.core.measurement import MAX_TENSOR_BYTES, Holder, Load, Open, TensorData
+from tlpool.core.messages import Call, Code, Context, Entry
+from tlpool.dispatch.executor import Intake, cancel_all
 from tlpool.errors import SetupError
-from tlpool.gpus import Profile
-from tlpool.intake import Intake, cancel_all
+from tlpool.fleet.gpu_connection import Line, local_lines
 from tlpool.jobs import Job
-from tlpool.measuring import MAX_TENSOR_BYTES, Holder, Load, Open, TensorData
-from tlpool.messages import Call, Code, Context, Entry
 from tlpool.results import Artifact, Result, Status, Trial, Tuned
 from tlpool.tune.case import Case, Shared
-from tlpool.tune.crew import Crew, Event
-from tlpool.tune.search import DEFAULT_TRIAL_TIMEOUT, Limits, Search
-from tlpool.tune.station import Station
-from tlpool.worker.gpu_line import Line, local_lines
+from tlpool.tune.gpu_pool import Crew, Event
+from tlpool.tune.gpu_runner import Station
+from tlpool.tune.spec import DEFAULT_TRIAL_TIMEOUT, Limits, Search
 
 MAX_GPUS = 8  # one sweep must not take a shared cluster
 PATIENCE_SECONDS = 60
@@ -146,7 +147,7 @@ class Tuning:
             raise SetupError(f"tlpool measures on NVIDIA GPUs and on `cpu`, and not on {self._profile.name}.")
         if not self._intake.on_cluster:
             return local_lines(self._profile)
-        from tlpool.cluster.gpu_lines import cluster_lines
+        from tlpool.fleet.ray.gpu_connection import cluster_lines
 
         return cluster_lines(self._profile)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 
 from tlpool.cache.store import Cache
-from tlpool.messages import Entry
+from tlpool.core.messages import Entry
 
 FORMAT_VERSION = 1
 MARK_FILE = "tlpool.json"  # TileLang ignores it

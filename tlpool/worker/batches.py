@@ -16,10 +16,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tlpool.nvcc import command, merge, primed, ptx
+from tlpool.process.children import Children, Mishap
 from tlpool.results import Span
 from tlpool.worker.cores import Cores, Meter, Rank, Stage
 from tlpool.worker.primed import Key, Shelf
-from tlpool.worker.processes import Children, Mishap
 
 LEAST_FULL_COST = 4.0
 MOST_FULL_COST = 24.0

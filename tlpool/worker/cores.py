@@ -8,9 +8,9 @@ import time
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
 
-from tlpool.messages import Outcome
+from tlpool.core.messages import Outcome
+from tlpool.process.children import Failure
 from tlpool.results import Span, Status
-from tlpool.worker.processes import Failure
 
 
 class Stage(enum.IntEnum):

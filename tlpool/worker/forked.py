@@ -19,15 +19,17 @@ from typing import TYPE_CHECKING, NoReturn
 
 import msgspec
 
-from tlpool.compiler import callbacks, context, environment, heap, startup
-from tlpool.compiler.failures import explain
-from tlpool.messages import Asked, Context
-from tlpool.worker import imports, steps, system, wire
+from tlpool.adapter import callbacks, context, environment, startup
+from tlpool.adapter.speedups import heap
+from tlpool.adapter.user_code.tracebacks import explain
+from tlpool.core.messages import Asked, Context
+from tlpool.process import framing, system
+from tlpool.worker import imports, steps
 
 if TYPE_CHECKING:
-    from tlpool.compiler.capture import Captured
+    from tlpool.adapter.capture import Captured
 
-_STEP = wire.Decoder(steps.Step)
+_STEP = framing.Decoder(steps.Step)
 
 
 class Process:
@@ -118,17 +120,18 @@ class Process:
         os._exit(0)
 
     def _enter(self, given: Context) -> None:
-        from tlpool.compiler import profile
+        from tlpool.adapter.simulated_gpu import device
 
         self._context = given
         environment.adopt(given.env, (*given.unset, environment.CACHE_DIR))
         environment.watch_cache(given.env.get(environment.CACHE_DIR), private=str(self._root / "unused"))
         with contextlib.suppress(OSError):  # a node need not have that folder
             os.chdir(given.cwd or ".")
-        profile.install(given.profile)
+        device.install(given.profile)
 
     def _import(self, step: steps.Import) -> None:
-        from tlpool.compiler import capture, subprocesses
+        from tlpool.adapter import capture
+        from tlpool.worker import subprocesses
 
         if step.context:
             self._enter(step.context)
@@ -148,7 +151,10 @@ class Process:
         self._serve()
 
     def _run_job(self, step: steps.RunJob) -> None:
-        from tlpool.compiler import capture, elaborate, standin, subprocesses
+        from tlpool.adapter import capture
+        from tlpool.adapter.simulated_gpu import stand_in
+        from tlpool.adapter.user_code import elaborate
+        from tlpool.worker import subprocesses
 
         def lower_now(captured: capture.Captured) -> None:
             if captured.request.key == step.lower:
@@ -161,7 +167,7 @@ class Process:
             lower_now(at_import[step.lower])
         failure = None
         assert self._context is not None
-        with subprocesses.collected(self._context, self._scratch), standin.MetaErrors():
+        with subprocesses.collected(self._context, self._scratch), stand_in.MetaErrors():
             try:
                 for deferred in self._deferred:
                     self._module = imports.load(deferred.module or "", deferred.origin)
@@ -170,7 +176,7 @@ class Process:
                 subprocesses.wait()
             except BaseException as error:
                 failure = explain(error)
-        failure = failure or standin.caught()
+        failure = failure or stand_in.caught()
         if not failure and all(asked.at_import for asked in recorder.asked):
             failure = f"LookupError: The job asked TileLang for no kernel.{hint}"
         _check_answers()
@@ -186,7 +192,7 @@ class Process:
             self._finish(recorder.captured[step_after.request.key])
 
     def _lower(self, step: steps.Lower) -> None:
-        from tlpool.compiler import lower
+        from tlpool.adapter.lowering import lower
 
         assert step.context is not None
         self._enter(step.context)
@@ -194,7 +200,7 @@ class Process:
 
     def _finish(self, captured: "Captured") -> NoReturn:
         """Lower and exit. This may be deep in the user's code, which must not catch what goes wrong."""
-        from tlpool.compiler import lower
+        from tlpool.adapter.lowering import lower
 
         try:
             heap.reserve()
@@ -208,18 +214,18 @@ class Process:
         os._exit(0)
 
     def _next_step(self) -> steps.Step:
-        step: steps.Step = _STEP.decode(wire.receive(self._channel))
+        step: steps.Step = _STEP.decode(framing.receive(self._channel))
         return step
 
     def _answer(self, answer: steps.Answer) -> None:
-        self._channel.sendall(wire.frame(wire.encode(answer)))
+        self._channel.sendall(framing.frame(framing.encode(answer)))
 
 
 def _check_answers() -> None:
-    from tlpool.compiler import profile
+    from tlpool.adapter.simulated_gpu import device
 
-    if profile.unanswered:
-        raise profile.Unanswered(profile.unanswered[0])
+    if device.unanswered:
+        raise device.Unanswered(device.unanswered[0])
 
 
 def _report_exits(children: dict[int, int]) -> None:

@@ -15,10 +15,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from tlpool import headers
-from tlpool.code import is_installed, stamp
-from tlpool.compiler.pickling import provide_source
-from tlpool.messages import Code, Origin
+from tlpool.adapter.user_code.pickling import provide_source
+from tlpool.core import headers
+from tlpool.core.messages import Code, Origin
+from tlpool.core.user_files import is_installed, stamp
 
 _stamps: dict[str, tuple[int, int]] = {}
 _shipped = headers.provided

@@ -13,16 +13,16 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from tlpool import messages
 from tlpool.cache import entries
-from tlpool.messages import Build, Built, Elaborate, Elaborated, Lost, News, Outcome
+from tlpool.core import messages
+from tlpool.core.messages import Build, Built, Elaborate, Elaborated, Lost, News, Outcome
+from tlpool.process import framing, system
+from tlpool.process.children import Children, Failure, Mishap
 from tlpool.results import Status, headline
-from tlpool.worker import system, wire
-from tlpool.worker.processes import Children, Failure, Mishap
-from tlpool.worker.room import Room
+from tlpool.worker.disk_space import Room
 from tlpool.worker.tasks import Tasks
 
-_ORDER = wire.Decoder(messages.Order)
+_ORDER = framing.Decoder(messages.Order)
 _LOOK_SECONDS = 0.1  # a job can take some hundreds of megabytes in that time
 _DISK_PAUSES = (1, 2, 4)  # a disk that others fill is full on and off
 _TRIAL_ATTEMPTS = 3
@@ -174,7 +174,7 @@ class Worker:
 
     def _tell(self, news: News) -> None:
         if not self._writer.is_closing():
-            self._writer.write(wire.frame(wire.encode(news)))
+            self._writer.write(framing.frame(framing.encode(news)))
 
 
 def _error(news: Elaborated | Built | Lost) -> str | None:
@@ -187,13 +187,13 @@ async def _serve(channel: socket.socket, scratch: Path, owner: int) -> None:
     try:
         with system.owning(scratch):
             try:
-                start = _ORDER.decode(await wire.receive_async(reader))
+                start = _ORDER.decode(await framing.receive_async(reader))
                 assert isinstance(start, messages.Start)
                 worker = Worker(start, children, scratch, writer)
 
                 async def listen() -> None:
                     while True:
-                        worker.take(_ORDER.decode(await wire.receive_async(reader)))
+                        worker.take(_ORDER.decode(await framing.receive_async(reader)))
 
                 await asyncio.gather(listen(), worker.start(), worker.watch(owner))
             finally:

@@ -10,13 +10,14 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from tlpool.code import stamp
-from tlpool.messages import Asked, Call, Code
+from tlpool.core.messages import Asked, Call, Code
+from tlpool.core.user_files import stamp
 from tlpool.nvcc.host import HostBuild
+from tlpool.process import framing
+from tlpool.process.children import Children, Failure, Mishap, Python
 from tlpool.results import Status
-from tlpool.worker import imports, steps, wire
+from tlpool.worker import imports, steps
 from tlpool.worker.cores import Meter, Stage
-from tlpool.worker.processes import Children, Failure, Mishap, Python
 
 START_SECONDS = 600  # a first import from a network file system can take minutes
 SLOW_IMPORT_SECONDS = 2
@@ -144,7 +145,7 @@ class Parents:
     def _find(self, call: Call, module: str | None, above: Parent | None, meter: Meter) -> Parent:
         origin = call.origin
         whole = module == origin.module and "." not in (module or "")
-        key = wire.encode((call.context, origin.path, origin.code, module, origin.file if whole else None))
+        key = framing.encode((call.context, origin.path, origin.code, module, origin.file if whole else None))
         if key in self._parents and self._parents[key].is_stale(meter.timeout):
             self._retire(key)
         parent = self._parents.pop(key, None)

@@ -10,9 +10,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from tlpool.nvcc import host, merge, primed
-from tlpool.worker import system
-from tlpool.worker.output import Output
-from tlpool.worker.processes import Children, Group, Mishap, tool_env
+from tlpool.process import system
+from tlpool.process.children import Children, Group, Mishap, tool_env
+from tlpool.process.output import Output
 
 MOST_KEPT = 4  # each holds about 0.4 GB
 IDLE_SECONDS = 120

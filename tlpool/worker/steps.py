@@ -1,9 +1,9 @@
 """What a worker tells its forked processes to do, and what they answer."""
 
-from tlpool.messages import Asked, Call, Code, Context, Message, Origin
+from tlpool.core.messages import Asked, Call, Code, Context, Message, Origin
+from tlpool.core.request import Request
 from tlpool.nvcc.host import HostBuild
 from tlpool.nvcc.plan import Plan
-from tlpool.request import Request
 
 
 class Import(Message, frozen=True):

@@ -8,20 +8,20 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from tlpool import headers, messages
-from tlpool.build_context import BuildContext
+from tlpool.adapter import environment
 from tlpool.cache.entries import is_binary
-from tlpool.compiler import environment
-from tlpool.messages import Build, Built, Call, Code, Context, Elaborate, Elaborated, News, SetAside
+from tlpool.core import headers, messages
+from tlpool.core.build_context import BuildContext
+from tlpool.core.messages import Build, Built, Call, Code, Context, Elaborate, Elaborated, News, SetAside
 from tlpool.nvcc import cubin
 from tlpool.nvcc.command import DeviceBuild
 from tlpool.nvcc.plan import Plan
+from tlpool.process.children import Children, Failure, Mishap, Python
 from tlpool.results import Status
 from tlpool.worker import steps
+from tlpool.worker.builder import Finisher
 from tlpool.worker.cores import Cores, Meter, Shift, Stage
-from tlpool.worker.finish import Finisher
 from tlpool.worker.parents import Parent, Parents
-from tlpool.worker.processes import Children, Failure, Mishap, Python
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""Checking and timing a kernel on a real device."""

@@ -1,0 +1,190 @@
+"""Hooks that turn each of TileLang's routes to a compile into a note of what was asked for."""
+
+import functools
+import inspect
+import itertools
+import os
+import sys
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+import tilelang
+from tilelang.autotuner.param import AutotuneResult
+from tilelang.autotuner.tuner import AutoTuner
+from tilelang.cache.kernel_cache import KernelCache
+from tilelang.jit import JITImpl
+from tilelang.language.eager.builder import JITFunc
+
+from tlpool.adapter import environment, keys
+from tlpool.adapter.releases import versions
+from tlpool.adapter.simulated_gpu import device, fake_ops
+from tlpool.adapter.simulated_gpu.stand_in import StandIn
+from tlpool.adapter.user_code.tracebacks import explain
+from tlpool.core.messages import Asked
+from tlpool.core.request import Request
+from tlpool.errors import nearest
+
+
+@dataclass(frozen=True)
+class Captured:
+    """A request, and the call of TileLang's cache that would build it in this process."""
+
+    request: Request
+    cache: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    unbuildable: str | None = None
+
+
+@dataclass
+class Recorder:
+    keywords: frozenset[str] = frozenset()  # the job's own, checked for typing mistakes
+    on_request: Callable[[Captured], None] = lambda captured: None
+    asked: list[Asked] = field(default_factory=list)
+    captured: dict[str, Captured] = field(default_factory=dict)
+    tuner: int | None = None
+    config: str | None = None
+
+    def note(self, captured: Captured) -> None:
+        if captured.request.key not in self.captured:
+            self.captured[captured.request.key] = captured
+            self.asked.append(
+                Asked(
+                    captured.request,
+                    captured.unbuildable,
+                    self.tuner,
+                    self.config,
+                    cache_dir=environment.moved_cache(),
+                )
+            )
+            self.on_request(captured)
+
+    def end_import(self) -> None:
+        """What was asked for so far is the module's own."""
+        self.asked[:] = [msgspec.structs.replace(asked, at_import=True) for asked in self.asked]
+        self.captured.clear()
+
+
+recorder = Recorder()
+tuners = itertools.count()
+_RUN = uuid.uuid4().hex
+
+
+def begin(keywords: frozenset[str] = frozenset()) -> Recorder:
+    global recorder
+    recorder = Recorder(keywords)
+    return recorder
+
+
+def tuner_name() -> str | None:
+    """Of the `@autotune` call that is under way, and unlike that of any other process's."""
+    return None if recorder.tuner is None else f"{_RUN}-{os.getpid()}-{recorder.tuner}"
+
+
+def install() -> None:
+    """From now on this process compiles nothing through TileLang's cache."""
+    KernelCache.cached = _cached
+    AutoTuner.run = _tune
+    vars(sys.modules["tilelang.jit"])["_par_compile_process"] = _par_compile_here
+    _after(JITImpl, "__post_init__", _drop_debug_output)
+    _after(JITImpl, "__call__", _note_remembered)
+    _after(JITFunc, "get_tir", _check_keywords)
+    _after(JITFunc, "_is_lazy_style", _check_keywords_early)
+    fake_ops.install()
+
+
+def _after(owner: type, method: str, hook: Callable[..., None]) -> None:
+    stock = getattr(owner, method)
+
+    @functools.wraps(stock)
+    def wrapper(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = stock(self, *args, **kwargs)
+        hook(self, result, kwargs)
+        return result
+
+    setattr(owner, method, wrapper)
+
+
+def _cached(cache: Any, /, *args: Any, **kwargs: Any) -> StandIn:
+    if not tilelang.is_cache_enabled():
+        raise RuntimeError("This code turns TileLang's cache off, so it would not use what tlpool builds.")
+    key, inputs = keys.key_of(cache, *args, **kwargs)
+    request = keys.to_request(key, inputs)
+    captured = Captured(request, cache, args, kwargs, device.misfit(request))
+    recorder.note(captured)
+    return StandIn(inputs, lambda: recorder.note(captured))
+
+
+def _par_compile_here(*args: Any, **kwargs: Any) -> list[Any]:
+    options = dict(inspect.signature(tilelang.par_compile).bind(*args, **kwargs).arguments)
+    return list(tilelang.par_compile(**{**options, "num_workers": 1}, executor="thread"))
+
+
+def _drop_debug_output(jit: Any, *_: Any) -> None:
+    jit.debug_root_path = None  # TileLang would write the device source there, and a stand-in has none
+
+
+def _note_remembered(jit: Any, result: Any, *_: Any) -> None:
+    """A kernel that the module made at import comes from TileLang's memory, yet the job asked for it."""
+    if isinstance(result, StandIn):
+        result.note_use()
+
+
+def _check_keywords(func: Any, tir: Any, kwargs: dict[str, Any]) -> None:
+    """An eager kernel takes any keyword, since some name its constants, and ignores the rest."""
+    parameters = func.signature.parameters
+    unknown = recorder.keywords & kwargs.keys() - parameters.keys()
+    if not unknown or any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
+        return
+    constants = {
+        match[3] for template in func.p1_cache.values() for match in (template.matcher or {}).values()
+    }
+    for name in sorted(unknown - constants):
+        hint = nearest(name, [*parameters, *constants])
+        raise TypeError(f"{func.__name__}() has no parameter or constant {name!r}.{hint}")
+
+
+def _check_keywords_early(func: Any, lazy: bool, kwargs: dict[str, Any]) -> None:
+    """TileLang takes a lazy kernel with a wrong keyword for an eager one, and then blames something else."""
+    if not func.tensor_args:
+        _check_keywords(func, None, kwargs)
+
+
+def picks_a_config(tuner: Any, configs: Sequence[Mapping[str, Any]]) -> bool:
+    """TileLang does not tune a call that gives a tunable argument itself."""
+    args, keywords = tuner._kernel_parameters or ((), ())
+    given = {*dict(keywords), *list(inspect.signature(tuner.fn).parameters)[: len(args)]}
+    return any(given & config.keys() - {"pass_configs"} for config in configs[:1])
+
+
+def _tune(tuner: Any, *_: Any, **__: Any) -> Any:
+    """Ask for every config and measure none. The first good one stands for the winner."""
+    compile_config, _elaborate = tuner._ensure_jit_functions()
+    args, keywords = tuner._kernel_parameters or ((), ())
+    configs = list(tuner.configs(*args, **dict(keywords)) if callable(tuner.configs) else tuner.configs)
+    if not configs:
+        raise ValueError("The `@autotune` kernel has no configs.")
+    if picks_a_config(tuner, configs):
+        kernel = compile_config()
+        return AutotuneResult(func=kernel.prim_func, kernel=kernel)
+
+    good, errors = [], []
+    recorder.tuner = next(tuners)
+    try:
+        for config in configs:
+            recorder.config = ", ".join(f"{name}={value!r}" for name, value in config.items())
+            try:
+                good.append((config, compile_config(**versions.config_keywords(config))))
+            except Exception as error:
+                errors.append(error)
+                recorder.asked.append(Asked(None, explain(error), recorder.tuner, recorder.config))
+    finally:
+        recorder.tuner = recorder.config = None
+    if not good:
+        raise errors[0]
+    config, kernel = good[0]
+    kernel.config = config
+    return AutotuneResult(config=config, func=kernel.prim_func, kernel=kernel)

@@ -1,0 +1,143 @@
+"""Between a call of TileLang's cache and a `Request`, both ways. TileLang computes every key."""
+
+import copy
+import json
+import os
+import zlib
+from collections.abc import Callable
+from contextvars import ContextVar
+from pathlib import PurePosixPath
+from typing import Any
+
+import msgspec
+from tilelang import tvm
+from tilelang.cache.kernel_cache import KernelCache
+
+from tlpool.adapter import callbacks, context
+from tlpool.adapter.releases import versions
+from tlpool.core.request import Param, Request
+
+Keyed = tuple[str, dict[str, Any]]  # a key, and the inputs that it was made from
+
+stock_cached = KernelCache.cached
+_stock_generate_key = KernelCache._generate_key
+_probing: ContextVar[bool] = ContextVar("probing", default=False)
+_listeners: list[Callable[[str, dict[str, Any]], None]] = []
+
+
+class _Keyed(Exception):
+    """Leaves `cached` as soon as it has the key."""
+
+
+class _Repr(str):
+    def __repr__(self) -> str:
+        return str(self)
+
+
+class _Printed:
+    """A PrimFunc that keeps the text which TileLang hashes, to save printing it twice."""
+
+    def __init__(self, func: Any) -> None:
+        self._func = func
+        self.text = ""
+
+    def script(self, *args: Any, **kwargs: Any) -> str:
+        self.text = self.text or self._func.script(*args, **kwargs)
+        return self.text
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._func, name)
+
+
+def listen(listener: Callable[[str, dict[str, Any]], None]) -> None:
+    """Hear of each key that TileLang is about to look up."""
+    KernelCache._generate_key = _generate_key
+    _listeners.append(listener)
+
+
+def probe(call: Callable[[], object]) -> Keyed | None:
+    """Run a call as far as its first key. None if it returned without making one."""
+    KernelCache._generate_key = _generate_key
+    token = _probing.set(True)
+    try:
+        call()
+    except _Keyed as keyed:
+        return keyed.args[0], keyed.args[1]
+    finally:
+        _probing.reset(token)
+    return None
+
+
+def key_of(cache: Any, *args: Any, **kwargs: Any) -> Keyed:
+    """What `cache.cached(...)` would look up."""
+    if keyed := probe(lambda: stock_cached(cache, *args, **kwargs)):
+        return keyed
+    raise RuntimeError("TileLang compiled without making a key. This version of it is not supported.")
+
+
+def _generate_key(cache: Any, *args: Any, **inputs: Any) -> str:
+    if args or not inputs.keys() >= {"func", "out_idx", "target", "pass_configs"}:  # a library's own call
+        return str(_stock_generate_key(cache, *args, **inputs))
+    func = _Printed(inputs["func"])
+    key: str = _stock_generate_key(cache, **{**inputs, "func": func})
+    aliases = [
+        _stock_generate_key(cache, **{**inputs, "func": func, "out_idx": form})
+        for form in versions.other_out_idx(inputs["func"], inputs["out_idx"])
+    ]
+    inputs.update(script=func.text, aliases=tuple(aliases))
+    if _probing.get():
+        raise _Keyed(key, inputs)
+    for listener in _listeners:
+        listener(key, inputs)
+    return key
+
+
+def entry_of(key: str) -> str:
+    return str(PurePosixPath(KernelCache._get_cache_namespace(), KernelCache.cache_root_dir, key))
+
+
+def to_request(key: str, inputs: dict[str, Any]) -> Request:
+    func = inputs["func"]
+    options = json.loads(json.dumps([inputs[name] for name in ("out_idx", "pass_configs", "compile_flags")]))
+    request = Request(
+        key=key,
+        entry=entry_of(key),
+        name=_text(func.attrs["global_symbol"]),
+        params=tuple(_param(func.buffer_map.get(var), var) for var in func.params),
+        tir=zlib.compress(tvm.ir.save_json(func).encode(), 1),
+        target=_text(inputs["target"]),
+        target_host=_text(inputs["target_host"]) if inputs["target_host"] else None,
+        backend=inputs["execution_backend"],
+        out_idx=options[0],
+        pass_configs=options[1],
+        compile_flags=options[2],
+        extra_args=tuple(map(repr, inputs["args"])),
+        toolchain=inputs.get("toolchain") or {},
+        callbacks=callbacks.registered(),
+        script=zlib.compress(inputs["script"].encode(), 1),
+        aliases=inputs["aliases"],
+    )
+    return msgspec.structs.replace(request, context=context.of(request, os.environ, callbacks.digests()))
+
+
+def to_call(request: Request) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
+    """A cache, and the arguments for its `cached` that ask for this request again."""
+    cache, options = versions.cache_for(request)
+    func = tvm.ir.load_json(zlib.decompress(request.tir).decode())
+    return (
+        cache,
+        (func, copy.copy(request.out_idx), *map(_Repr, request.extra_args)),
+        {**options, "pass_configs": request.pass_configs, "compile_flags": request.compile_flags},
+    )
+
+
+def _param(buffer: Any, var: Any) -> Param:
+    if buffer is None:
+        return Param(_text(var.dtype), ())
+    shape = (size.value if isinstance(size, tvm.tirx.IntImm) else _text(size) for size in buffer.shape)
+    return Param(_text(buffer.dtype), tuple(shape))
+
+
+def _text(value: Any) -> str:
+    """A plain str. `str()` may give one of TVM's subclasses, which cannot be stored."""
+    return "".join(f"{value}")

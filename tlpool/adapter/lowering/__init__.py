@@ -1,0 +1,1 @@
+"""Having TileLang turn a request into cache entries."""

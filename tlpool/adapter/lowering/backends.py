@@ -1,0 +1,157 @@
+"""The builds that are not pooled: TileLang runs its compiler in this process, which sees no GPU.
+
+The `cython` and `nvrtc` adapters load what they have compiled, which needs the driver. Every file
+that is cached exists by then, so they are stopped there.
+"""
+
+import contextlib
+import functools
+import json
+import os
+import re
+import subprocess
+import sys
+import types
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+from unittest import mock
+
+from tilelang.contrib import hipcc, nvcc
+from tilelang.jit.adapter import libgen
+from tilelang.jit.adapter.cutedsl import libgen as cutedsl_libgen
+from tilelang.jit.adapter.cython.adapter import CythonKernelAdapter
+
+from tlpool.adapter import environment, toolchain
+from tlpool.core.messages import MOVED_FLAGS
+from tlpool.core.request import Request, Usage
+from tlpool.nvcc import command
+
+_REPORT_USAGE = "--ptxas-options=-v"
+
+
+class _Compiled(Exception):
+    """Leaves an adapter's constructor where it would load the kernel."""
+
+
+class Compilers:
+    """Runs TileLang's commands, and keeps what they say of errors and of resources."""
+
+    def __init__(self, request: Request, scratch: Path) -> None:
+        self._request = request
+        self._scratch = scratch
+        self._moved: dict[str, str] = json.loads(os.environ.get(MOVED_FLAGS, "{}"))
+        self._printed = ""
+
+    @contextlib.contextmanager
+    def watched(self) -> Iterator[None]:
+        if self._request.kind == "hip" and not toolchain.has_hipcc():
+            raise RuntimeError(
+                f"Building for {self._request.arch} needs hipcc, and none was found. "
+                "Install ROCm, or set ROCM_PATH to it."
+            )
+        tools = _with(subprocess, run=self._run, Popen=self._popen)
+        with contextlib.ExitStack() as undo:
+
+            def patch(owner: Any, name: str, value: Any) -> None:
+                undo.enter_context(mock.patch.object(owner, name, value))
+
+            for module in (libgen, cutedsl_libgen, hipcc):
+                patch(module, "subprocess", tools)
+            if self._request.backend == "cython" and self._request.kind != "c":
+                patch(CythonKernelAdapter, "__init__", _until_compiled(CythonKernelAdapter.__init__))
+                patch(libgen.LibraryGenerator, "load_lib", _stop)
+            if self._request.backend == "nvrtc":
+                from tilelang.jit.adapter.nvrtc import NVRTCKernelAdapter, NVRTCLibraryGenerator
+
+                patch(NVRTCKernelAdapter, "__init__", _until_compiled(NVRTCKernelAdapter.__init__))
+                patch(NVRTCLibraryGenerator, "load_lib", _stop)
+            if caller := sys.modules.get("tilelang.contrib.nvrtc"):
+                compile_program = functools.partial(self._nvrtc, caller.nvrtc)
+                patch(caller, "nvrtc", _with(caller.nvrtc, nvrtcCompileProgram=compile_program))
+            yield
+
+    def usage(self, kernel: Any) -> Usage:
+        """Registers, static shared memory and spills."""
+        if remarks := list((getattr(kernel, "_resource_usage", None) or {}).values()):  # hipcc's
+            return Usage(
+                max(each.n_regs for each in remarks),
+                max(int(each.extra.get("LDS Size [bytes/block]", 0)) for each in remarks),
+                max(each.n_spills for each in remarks) * 4,
+            )
+        return command.usage(self._printed)
+
+    def _run(self, words: list[str], **_: Any) -> Any:
+        words = self._on_this_node(words)
+        if "-lcuda" in words:
+            words[1:1] = [f"-L{_driver_stub(self._scratch)}", _REPORT_USAGE]
+        done = subprocess.run(words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, check=False)
+        self._hear(done.stdout, Path(words[0]).name, failed=done.returncode != 0)
+        return done
+
+    def _popen(self, words: list[str], **options: Any) -> Any:
+        return subprocess.Popen(self._on_this_node(words), **options)
+
+    def _nvrtc(self, nvrtc: Any, program: Any, _: int, options: list[bytes]) -> Any:
+        # A precompiled header serves only later kernels of this process, and is left in the working folder.
+        words = [word for word in self._on_this_node(list(map(os.fsdecode, options))) if word != "-pch"]
+        words.append(_REPORT_USAGE)
+        if nvrtc.nvrtcVersion()[1:] >= (12, 9):
+            words.append("--no-cache")  # its cache starts the driver, and a hit in it reports no usage
+        result = nvrtc.nvrtcCompileProgram(program, len(words), list(map(os.fsencode, words)))
+        log = bytes(nvrtc.nvrtcGetProgramLogSize(program)[1])
+        nvrtc.nvrtcGetProgramLog(program, log)
+        self._hear(log.rstrip(b"\0"), "nvrtc", failed=result[0] != nvrtc.nvrtcResult.NVRTC_SUCCESS)
+        return result
+
+    def _hear(self, output: bytes, tool: str, failed: bool) -> None:
+        """TileLang's own error would give the source and the command, and not the complaint."""
+        self._printed = output.decode(errors="replace")
+        if failed:
+            errors = command.errors(self._printed) or "failed with no message"
+            raise RuntimeError(f"Compilation error: {tool}: {errors}")
+        if environment.is_on("TILELANG_VERBOSE"):
+            print(self._printed)
+
+    def _on_this_node(self, words: Sequence[str]) -> list[str]:
+        return [self._moved.get(word, word) for word in words]
+
+
+def _with(module: types.ModuleType, **replaced: Any) -> Any:
+    return types.SimpleNamespace(**{**vars(module), **replaced})
+
+
+def _stop(*_: Any) -> NoReturn:
+    raise _Compiled
+
+
+def _until_compiled(construct: Callable[..., None]) -> Callable[..., None]:
+    def constructor(adapter: Any, /, *args: Any, **kwargs: Any) -> None:
+        with contextlib.suppress(_Compiled):
+            construct(adapter, *args, **kwargs)
+        vars(adapter).update(libpath=adapter.lib_generator.libpath, func=None)
+
+    return constructor
+
+
+def _driver_stub(scratch: Path) -> Path:
+    """A folder with a libcuda.so to link against, which pip's toolkit and many images lack.
+
+    It has the driver's names and no code. What is linked to it loads the real libcuda.so.1.
+    """
+    folder = scratch / "driver"
+    folder.mkdir(parents=True, exist_ok=True)
+    compiler = nvcc.get_nvcc_compiler()
+    (folder / "names.c").write_text("#include <cuda.h>\n")
+    header = subprocess.check_output([compiler, "-E", "names.c"], cwd=folder, text=True)
+    names = {
+        name + ending  # the endings are those of a per-thread default stream
+        for name in re.findall(r"\bCUresult\s+(cu\w+)\s*\(", header)
+        for ending in ("", "_ptds", "_ptsz")
+    }
+    stub = "".join(f".globl {name}\n.type {name}, %function\n{name}:\n" for name in sorted(names))
+    link = ["-shared", "-nostdlib", "-Wl,-soname,libcuda.so.1", "-o", "libcuda.so", "-x", "assembler", "-"]
+    subprocess.run(
+        [os.environ.get("CXX", "c++"), *link], input=f"{stub}nop\n".encode(), cwd=folder, check=True
+    )
+    return folder

@@ -1,0 +1,91 @@
+"""CuTeDSL's cubin, which TileLang compiles at a kernel's first launch.
+
+That compile reads only the arguments' shapes and is told the architecture, so it needs no GPU.
+"""
+
+import contextlib
+import os
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+from tilelang import tvm
+
+from tlpool.adapter.user_code.tracebacks import explain
+from tlpool.core.request import CUTEDSL_CUBIN, Usage
+from tlpool.nvcc import cubin
+from tlpool.results import headline
+
+_NONE_MADE = "CuTeDSL made no cubin ahead of the first launch"
+_SIZES = (256, 768)  # for what is symbolic. Two, to see that the machine code does not depend on it
+
+
+class _Generated(Exception):
+    """Leaves the kernel's call before the launch."""
+
+
+def add_cubin(cache: Any, kernel: Any, entry: Path) -> Usage:
+    """The entry is whole without it, so a failure is only logged, and a crash is kept in a fork."""
+    made = entry.with_name(CUTEDSL_CUBIN)
+    if not (pid := os.fork()):
+        try:
+            made.write_bytes(_cubin_for_any_sizes(kernel))
+            os._exit(0)
+        except BaseException as error:
+            print(f"{_NONE_MADE}: {headline(explain(error))}", flush=True)
+        finally:
+            os._exit(1)
+    if status := os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]):
+        if status < 0:
+            print(f"{_NONE_MADE}: it died of signal {-status}.", flush=True)
+        made.unlink(missing_ok=True)
+        return Usage()
+    kept = made.rename(entry / CUTEDSL_CUBIN)
+    if hasattr(cache, "_write_manifest"):
+        cache._write_manifest(str(entry))
+    return cubin.usage(kept.read_bytes())
+
+
+def _cubin_for_any_sizes(kernel: Any) -> bytes:
+    distinct = {repr(each): each for each in (_arguments(kernel, size) for size in _SIZES)}
+    cubins = [_compile(kernel.adapter, arguments) for arguments in distinct.values()]
+    if len(set(map(cubin.machine_code, cubins))) > 1:
+        raise ValueError("its machine code depends on the sizes of the first launch")
+    return cubins[0]
+
+
+def _compile(adapter: Any, arguments: list[Any]) -> bytes:
+    os.environ["CUTE_DSL_ARCH"] = str(adapter.target.attrs["arch"])  # or it would start the driver to ask
+    module = adapter.pymodule
+    generate = module._generate_cubin_if_needed
+
+    def generate_only(*args: Any) -> NoReturn:
+        generate(*args)
+        raise _Generated
+
+    module._generate_cubin_if_needed, module._check_dynamic_smem = generate_only, lambda device: None
+    with contextlib.suppress(_Generated):
+        module.call(*arguments, stream=0)
+    module._generate_cubin_if_needed = generate
+    return bytes(module._cubin_path.read_bytes())
+
+
+def _arguments(kernel: Any, size: int) -> list[Any]:
+    """A meta tensor or a number for each parameter, then the symbolic sizes."""
+    func = kernel.prim_func
+    symbols = kernel.adapter.dynamic_symbolic_map
+    values = {var: tvm.tirx.const(size, var.dtype) for var in symbols if "int" in str(var.dtype)}
+
+    def value(expression: Any) -> int:
+        return int(tvm.arith.Analyzer().simplify(tvm.tirx.stmt_functor.substitute(expression, values)))
+
+    arguments: list[Any] = []
+    for var, param in zip(func.params, kernel.params, strict=True):
+        if var in func.buffer_map:
+            shape = [value(extent) for extent in func.buffer_map[var].shape]
+            if (bits := param.dtype.bits * param.dtype.lanes) < 8 and shape:  # torch packs these
+                shape[-1] //= 8 // bits
+            arguments.append(torch.empty(shape, dtype=param.torch_dtype(), device="meta"))
+        else:
+            arguments.append(float(size) if "float" in str(var.dtype) else size)
+    return arguments + [size] * len(kernel.adapter.dynamic_symbolic_order)

@@ -1,0 +1,1 @@
+"""What a process that sees no GPU has in place of one."""

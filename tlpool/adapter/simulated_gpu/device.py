@@ -1,0 +1,306 @@
+"""Answering questions about the device from a GPU profile, in a process that sees no GPU.
+
+A question that the profile cannot answer raises, and is also noted: libraries swallow such errors
+and go on to build another kernel.
+
+TileLang is imported only where it is needed, since a recorded program may ask torch first.
+"""
+
+import contextlib
+import json
+import os
+import sys
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+
+from tlpool.core.gpus import Profile, capability
+from tlpool.core.messages import warn
+from tlpool.core.request import Request
+
+# Of torch's device properties, those that describe a model and so belong in a profile.
+PROPERTIES = (
+    "name",
+    "major",
+    "minor",
+    "multi_processor_count",
+    "total_memory",
+    "L2_cache_size",
+    "shared_memory_per_block",
+    "shared_memory_per_block_optin",
+    "shared_memory_per_multiprocessor",
+    "max_threads_per_block",
+    "max_threads_per_multi_processor",
+    "regs_per_multiprocessor",
+    "warp_size",
+    "is_integrated",
+    "is_multi_gpu_board",
+    "clock_rate",
+    "memory_clock_rate",
+    "memory_bus_width",
+    "gcnArchName",
+)
+_OF_ONE_CARD = ("uuid", "pci_bus_id", "pci_device_id", "pci_domain_id")
+# By their cudaDeviceAttr numbers.
+ATTRIBUTES = {12: "max_registers_per_block", 108: "max_persisting_l2_cache_size"}
+_PROPERTY_ATTRIBUTES = {
+    1: "max_threads_per_block",
+    8: "shared_memory_per_block",
+    10: "warp_size",
+    16: "multi_processor_count",
+    38: "L2_cache_size",
+    39: "max_threads_per_multi_processor",
+    75: "major",
+    76: "minor",
+    81: "shared_memory_per_multiprocessor",
+    82: "regs_per_multiprocessor",
+    97: "shared_memory_per_block_optin",
+}
+_TVM_DEVICE = {
+    "device_name": "name",
+    "multi_processor_count": "multi_processor_count",
+    "warp_size": "warp_size",
+    "max_threads_per_block": "max_threads_per_block",
+    "max_shared_memory_per_block": "shared_memory_per_block",
+    "l2_cache_size_bytes": "L2_cache_size",
+    "total_global_memory": "total_memory",
+}
+_NEEDS_A_CARD = (
+    "mem_get_info",
+    "memory_allocated",
+    "memory_reserved",
+    "max_memory_allocated",
+    "max_memory_reserved",
+    "memory_stats",
+    "memory_usage",
+    "utilization",
+    "temperature",
+    "power_draw",
+    "clock_rate",
+    "can_device_access_peer",
+    "current_stream",
+    "default_stream",
+    "get_arch_list",
+    "cudart",
+)
+
+unanswered: list[str] = []
+on_refusal: Callable[[str], None] | None = None
+was_asked = False
+_installed: Profile | None = None
+
+
+class Unanswered(RuntimeError):
+    """Not an AttributeError, so that `getattr` with a default cannot turn it into a guess."""
+
+
+def install(profile: Profile) -> None:
+    """Make this process answer as that GPU would, for the rest of its life."""
+    from tilelang import env
+    from tilelang.backend import target as targets
+
+    global _installed
+    _installed = profile
+    target = target_of(profile)
+    targets.auto_detect_target = lambda: target
+    default = env.get_default_target()
+    if default != "auto" and not suits(default, profile):
+        warn(
+            f"{profile.name} cannot run TILELANG_DEFAULT_TARGET, "
+            f"{os.environ.pop('TILELANG_DEFAULT_TARGET')}, so its kernels are built for {profile.arch}."
+        )
+    answer_torch(profile)
+    if profile.kind != "c":
+        _answer_tilelang(profile)
+
+
+def target_of(profile: Profile) -> Any:
+    """What TileLang detects on that card."""
+    from tilelang.backend import target as targets
+    from tvm.target import Target
+
+    if profile.kind == "hip":
+        return targets.determine_target({"kind": "hip", "mcpu": profile.arch}, return_object=True)
+    return Target({"kind": "cuda", "arch": profile.arch}) if profile.kind == "cuda" else "c"
+
+
+def misfit(request: Request) -> str | None:
+    """Why a kernel is not one for the installed GPU type, if it is not."""
+    from tvm.target import Target
+
+    target = Target(json.loads(request.target))
+    if _installed is None or target.kind.name in ("c", "llvm") or _runs_on(target, _installed):
+        return None
+    named = target.attrs.get("arch") or target.attrs.get("mcpu") or target.kind.name
+    return (
+        f"The kernel fixes its own target, {named}, which {_installed.name} ({_installed.arch}) cannot run. "
+        "Build it for that GPU type, or remove its `target`."
+    )
+
+
+def suits(default: Any, profile: Profile) -> bool:
+    from tilelang.backend import target as targets
+
+    if default in ("cuda", "cutedsl", "hip"):  # these ask the device for the architecture
+        return profile.kind == ("hip" if default == "hip" else "cuda")
+    return _runs_on(targets.determine_target(default, return_object=True), profile)
+
+
+def _runs_on(target: Any, profile: Profile) -> bool:
+    if profile.kind == "c":
+        return target.kind.name in ("c", "llvm")
+    if target.kind.name != profile.kind:
+        return False
+    if profile.kind == "hip":
+        return bool(target.attrs.get("mcpu", profile.arch) == profile.arch)
+    major, minor = capability(profile.arch)
+    for code in map(str, target.attrs.get("code") or [target.attrs["arch"]]):
+        built = capability(code)
+        if built == (major, minor) or (built[0] == major and built[1] < minor and not code.endswith("a")):
+            return True
+    return False
+
+
+def _refuse(message: str) -> NoReturn:
+    unanswered.append(message)
+    if on_refusal:
+        on_refusal(message)
+    raise Unanswered(message)
+
+
+def _answer(value: Any) -> Any:
+    global was_asked
+    was_asked = True
+    return value
+
+
+def _figure(profile: Profile, name: str, question: str) -> Any:
+    _answer(None)
+    figure = {**profile.properties, **profile.attributes}.get(name)
+    if figure is None:
+        _refuse(
+            f"The {profile.name} profile cannot answer {question}. "
+            "Use a profile file that has it: `tlpool gpus --dump` writes one from a real card."
+        )
+    return figure
+
+
+def _needs_a_card(question: str, advice: str = "") -> Callable[..., NoReturn]:
+    return lambda *_, **__: _refuse(
+        f"{question} needs a real GPU, and this code runs with only a GPU profile.{advice}"
+    )
+
+
+def answer_torch(profile: Profile) -> Callable[[], None]:
+    """Returns what undoes it."""
+    if profile.kind == "c":
+        return lambda: None
+
+    class Properties:
+        def __getattr__(self, name: str) -> Any:
+            if name == "gcnArchName" and profile.kind == "cuda":
+                name = "name"  # as torch's CUDA builds have it
+            if name not in (*PROPERTIES, *_OF_ONE_CARD, *profile.properties):
+                raise AttributeError(f"torch's device properties have no attribute {name!r}")
+            return _figure(profile, name, f"torch.cuda.get_device_properties().{name}")
+
+        def __repr__(self) -> str:
+            return f"<device properties of the {profile.name} profile>"
+
+    class Device(contextlib.nullcontext[None]):
+        def __init__(self, device: Any) -> None:
+            super().__init__()
+
+    card = Properties()
+    answers: dict[str, Any] = {
+        "is_available": lambda: _answer(True),
+        "device_count": lambda: _answer(1),
+        "current_device": lambda: 0,
+        "set_device": lambda device: None,
+        "device": Device,
+        "synchronize": lambda device=None: None,
+        "is_current_stream_capturing": lambda: False,
+        "get_device_properties": lambda device=None: card,
+        "get_device_name": lambda device=None: card.name,
+        "get_device_capability": lambda device=None: (card.major, card.minor),
+        "is_bf16_supported": lambda including_emulation=True: including_emulation or card.major >= 8,
+        "is_tf32_supported": lambda: card.major >= 8,
+        "_lazy_init": _needs_a_card("A CUDA allocation or stream", ' Make tensors with device="meta".'),
+        **{name: _needs_a_card(f"torch.cuda.{name}()") for name in _NEEDS_A_CARD},
+    }
+    stock = {name: getattr(torch.cuda, name) for name in answers if hasattr(torch.cuda, name)}
+    stock_versions = {"cuda": torch.version.cuda, "hip": torch.version.hip}
+
+    def undo() -> None:
+        vars(torch.cuda).update(stock)
+        vars(torch.version).update(stock_versions)
+
+    vars(torch.cuda).update(answers)
+    # Libraries tell the two vendors apart by which of these is set.
+    if profile.kind == "hip":
+        torch.version.cuda, torch.version.hip = None, torch.version.hip or _Version(profile, "hip")
+    else:
+        torch.version.hip, torch.version.cuda = None, torch.version.cuda or _Version(profile, "cuda")
+    return undo
+
+
+class _Version:
+    """Stands for the toolkit version of a torch build that is not installed: it exists, and no more."""
+
+    def __init__(self, profile: Profile, vendor: str) -> None:
+        self._message = (
+            f"The {profile.name} profile cannot answer the value of torch.version.{vendor}. "
+            f"Build with a {vendor.upper()} build of torch."
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._value(), name)
+
+    def __str__(self) -> str:
+        return self._value()
+
+    def _value(self) -> str:
+        # torch reads it for its own ends, as under `@torch.compile`, and builds no kernel from it.
+        if sys._getframe(2).f_globals.get("__name__", "").partition(".")[0] != "torch":
+            _refuse(self._message)
+        return "0.0"
+
+    def _compare(self, other: Any) -> NoReturn:
+        _refuse(self._message)
+
+    __getitem__ = __lt__ = __le__ = __gt__ = __ge__ = _compare
+
+
+def _answer_tilelang(profile: Profile) -> None:
+    import tvm
+    from tilelang.carver.arch.driver import cuda_driver
+    from tilelang.jit.adapter.base import BaseKernelAdapter
+
+    def attribute(number: int, device_id: int = 0) -> Any:
+        name = {**ATTRIBUTES, **_PROPERTY_ATTRIBUTES}.get(number, f"number {number}")
+        return _figure(profile, name, f"the CUDA device attribute {name}")
+
+    class Device:
+        exist = True
+
+        def __getattr__(self, name: str) -> Any:
+            if name == "compute_version" and profile.kind == "cuda":
+                return "{}.{}".format(*capability(profile.arch))
+            if name.startswith("_"):
+                raise AttributeError(name)
+            return _figure(profile, _TVM_DEVICE.get(name, name), f"TVM's device.{name}")
+
+    cuda_driver.get_device_attribute = attribute
+    sys.modules["tilelang.carver.arch.driver"].get_device_attribute = attribute  # type: ignore[attr-defined]
+    cuda_driver.get_cuda_device_properties = lambda device_id=0: torch.cuda.get_device_properties()
+    for module in (tvm, tvm.runtime):
+        setattr(module, "cuda" if profile.kind == "cuda" else "rocm", lambda dev_id=0: Device())
+    # 0.1.12 starts CUDA as soon as it has compiled a kernel, to be ready for a launch.
+    BaseKernelAdapter.get_current_device_functor = staticmethod(lambda: _needs_a_card("A launch"))
+    # TileLang asked once, while it was imported with no GPU in sight.
+    for name, module in list(sys.modules.items()):
+        if name.startswith("tilelang.") and "IS_CUDA" in vars(module):
+            vars(module)["IS_CUDA"] = True

@@ -1,0 +1,1 @@
+"""Speed-ups that rely on TileLang's insides."""

@@ -1,0 +1,1 @@
+"""A user's functions: sending them to a worker, and running them there."""

@@ -1,0 +1,1 @@
+"""Listing, verifying, pruning and bundling a whole cache."""

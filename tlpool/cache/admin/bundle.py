@@ -1,0 +1,276 @@
+"""A bundle: parts of a cache in one file.
+
+    "tlpool bundle 1\\n"
+    for each record:    stored size: u32   size: u32   MessagePack, deflated
+    the SHA-256 of all that is before it
+
+The records are members in the order of their paths, and last a `Summary`. The order shows a duplicate
+with no list of the paths seen, and sizes that come first let a bomb be refused before it is inflated.
+A member is a cache path and plain files: the format has no way to state a link or a mode.
+"""
+
+import contextlib
+import hashlib
+import os
+import re
+import stat
+import struct
+import uuid
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, BinaryIO, NoReturn, TypeVar
+
+import msgspec
+
+from tlpool.cache import entries
+from tlpool.cache.admin import inventory
+from tlpool.cache.admin.inventory import OWN_FILES, Kind
+from tlpool.core.messages import Entry
+from tlpool.errors import SetupError, errors_named
+
+FORMAT_VERSION = 1
+MAX_BYTES = 64 << 30  # packed or unpacked
+MAX_MEMBERS = 1_000_000
+MAX_MEMBER_BYTES = 256 << 20
+MAX_FILES = 64  # in a member
+MAX_PARSED_BYTES = 16 << 20  # parsing can take many times a text's size
+MAX_RATIO = 100  # kernels shrink to about a fifth
+ANY_RATIO_BYTES = 256 << 20
+
+_MAGIC = b"tlpool bundle "
+_FIRST_LINE = b"%s%d\n" % (_MAGIC, FORMAT_VERSION)
+_SIZES = struct.Struct("<II")
+_DIGEST_SIZE = 32
+_FILE_NAME = re.compile(r"\w[\w.+-]{0,199}", re.ASCII)
+
+
+class Needs(msgspec.Struct, frozen=True):
+    """What a machine must have to use some of a bundle's kernels and tuning results."""
+
+    tilelang: str  # as it names its folder
+    platform: str
+    compilers: dict[str, str]  # those that are in the keys
+    glibc: tuple[int, ...]  # or later
+    gpus: tuple[str, ...]
+    entries: int
+
+
+class Summary(msgspec.Struct, frozen=True, tag="summary"):
+    needs: tuple[Needs, ...]
+
+
+class _Member(msgspec.Struct, frozen=True, tag="member", forbid_unknown_fields=True):
+    path: Annotated[str, msgspec.Meta(max_length=400)]
+    files: Annotated[list[tuple[str, bytes]], msgspec.Meta(max_length=MAX_FILES)]
+
+
+_Record = TypeVar("_Record", Summary, _Member)
+
+
+def obstacle(entry: Entry) -> str | None:
+    """Why no bundle can hold this entry, whole or not."""
+    if (kind := inventory.kind_of(entry.path)) is None:
+        return "its path is not a place in a cache"
+    if len(entry.files) > MAX_FILES:
+        return f"it has more than the limit of {MAX_FILES} files"
+    if entries.is_lone_file(entry.path) and list(entry.files) != [f"kernel{Path(entry.path).suffix}"]:
+        return "it is not one file"
+    for name, data in entry.files.items():
+        if not _FILE_NAME.fullmatch(name):
+            return f"{name[:200]!r} is not a plain file name"
+        if (kind in OWN_FILES or name.endswith(".json")) and len(data) > MAX_PARSED_BYTES:
+            return f"{name} is larger than the limit of {MAX_PARSED_BYTES >> 20} MiB"
+    if len(_encode(entry)) > MAX_MEMBER_BYTES:
+        return f"it is larger than the limit of {MAX_MEMBER_BYTES >> 20} MiB"
+    return None
+
+
+def compress(entry: Entry) -> bytes:
+    """The record for `Writer.add`. Threads can do this side by side."""
+    return _frame(_encode(entry))
+
+
+def check_destination(path: Path) -> None:
+    """`pack sweep.toml`, with the bundle's name forgotten, must not cost the sweep."""
+    with errors_named(path):
+        folder = Path(os.path.realpath(path)).parent
+        if not folder.is_dir() or not os.access(folder, os.W_OK):
+            raise SetupError(f"The bundle {path} cannot be written. Check that its folder exists.")
+        hint = "Name the bundle first: tlpool cache pack kernels.tlpack [SOURCE...]"
+        if path.suffix.lower() in (".toml", ".tlrec"):
+            raise SetupError(f"{path} is named like a source, and not like a bundle. {hint}")
+        if path.exists():
+            with path.open("rb") if path.is_file() else contextlib.nullcontext() as file:
+                if not file or not _MAGIC.startswith(file.read(len(_MAGIC))):
+                    raise SetupError(f"{path} exists and is not a bundle, so it is left alone. {hint}")
+
+
+class Writer:
+    def __init__(self, path: Path, file: BinaryIO) -> None:
+        self._path, self._file, self._digest = path, file, hashlib.sha256()
+        self._members = self._size = 0
+        self._write(_FIRST_LINE)
+
+    def add(self, record: bytes) -> None:
+        self._members += 1
+        self._append(record)
+
+    def finish(self, summary: Summary) -> None:
+        self._append(_frame(msgspec.msgpack.encode(summary)))
+        self._file.write(self._digest.digest())
+        _check_totals(self._path, self._members, self._size, self._file.tell())
+
+    def _append(self, record: bytes) -> None:
+        self._size += _SIZES.unpack_from(record)[1]
+        _check_totals(self._path, self._members, self._size, None)
+        self._write(record)
+
+    def _write(self, data: bytes) -> None:
+        self._file.write(data)
+        self._digest.update(data)
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[Writer]:
+    """The file appears whole or not at all."""
+    check_destination(path)
+    target = Path(os.path.realpath(path))
+    partial = target.with_name(f".tlpool-{uuid.uuid4().hex}.part")
+    with errors_named(path):
+        try:
+            with partial.open("xb") as file:
+                yield Writer(path, file)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+class Reader:
+    """Making one checks the version, the checksum and the limits. Each member is checked as it is read."""
+
+    def __init__(self, path: Path, file: BinaryIO) -> None:
+        self._path, self._file = path, file
+        self._opened = os.fstat(file.fileno())
+        self._end = self._opened.st_size - _DIGEST_SIZE
+        self._check_first_line()
+        _check_totals(path, 0, self._end, None)
+        self._check_digest()
+        self._members, size, last = -1, 0, None
+        for last in self._records():
+            self._members, size = self._members + 1, size + last[2]
+            _check_totals(path, self._members, size, self._end + _DIGEST_SIZE)
+        if last is None or last[2] > MAX_PARSED_BYTES:
+            self._refuse("it has no summary")
+        self.summary = self._decode(last, Summary)
+
+    def members(self) -> Iterator[tuple[Kind, Entry]]:
+        previous = ""
+        for _, record in zip(range(self._members), self._records(), strict=False):
+            member = self._decode(record, _Member)
+            entry = Entry(member.path, dict(member.files))
+            if (problem := obstacle(entry)) or (kind := inventory.kind_of(entry.path)) is None:
+                self._refuse(f"{entry.path!r}: {problem}")
+            if entry.path <= previous or len(entry.files) < len(member.files):
+                self._refuse(f"{entry.path} is out of order, or it or one of its files comes twice")
+            if problem := inventory.damage(kind, entry):
+                self._refuse(f"{entry.path}: {problem}")
+            previous = entry.path
+            yield kind, entry
+        self._check_unchanged()
+
+    def _check_first_line(self) -> None:
+        line = self._read(0, 64).partition(b"\n")[0]
+        if not _FIRST_LINE.startswith(line):
+            if version := re.fullmatch(_MAGIC + rb"(\d+)", line):
+                raise SetupError(
+                    f"{self._path}: bundle format {version[1].decode()} needs another tlpool. "
+                    f"This one reads format {FORMAT_VERSION}."
+                )
+            if not line.startswith(_MAGIC):
+                raise SetupError(f"{self._path}: the file is not a bundle from `tlpool cache pack`.")
+
+    def _check_digest(self) -> None:
+        digest = hashlib.sha256()
+        for at in range(0, self._end, 1 << 20):
+            digest.update(self._read(at, min(1 << 20, self._end - at)))
+        whole = self._read(0, len(_FIRST_LINE)) == _FIRST_LINE and self._end >= len(_FIRST_LINE)
+        if not whole or digest.digest() != self._read(self._end, _DIGEST_SIZE):
+            raise SetupError(
+                f"{self._path}: the bundle is cut short or damaged: its checksum differs. Copy it again."
+            )
+
+    def _records(self) -> Iterator[tuple[int, int, int]]:
+        """Each record's offset, stored size and size."""
+        at = len(_FIRST_LINE)
+        while at < self._end:
+            stored, size = _SIZES.unpack(self._read(at, _SIZES.size).ljust(_SIZES.size))
+            at += _SIZES.size
+            if size > MAX_MEMBER_BYTES:
+                self._refuse(f"a member is larger than the limit of {MAX_MEMBER_BYTES >> 20} MiB")
+            if at + stored > self._end or stored > size + size // 100 + 64:  # deflate's worst is far less
+                self._refuse("a record is not of the size that it states")
+            yield at, stored, size
+            at += stored
+
+    def _decode(self, record: tuple[int, int, int], expected: type[_Record]) -> _Record:
+        at, stored, size = record
+        inflater = zlib.decompressobj()
+        try:
+            data = inflater.decompress(self._read(at, stored), size + 1)
+            if len(data) != size or not inflater.eof or inflater.unused_data:
+                self._refuse("a record is not of the size that it states")
+            return msgspec.msgpack.decode(data, type=expected)
+        except (zlib.error, msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            self._refuse(f"a record cannot be understood: {str(error)[:200]}")
+
+    def _read(self, at: int, size: int) -> bytes:
+        with errors_named(self._path):
+            return os.pread(self._file.fileno(), size, at)
+
+    def _check_unchanged(self) -> None:
+        """The checksum was that of the file as it was opened, and `cp` writes over a file in place."""
+        with errors_named(self._path):
+            now = os.fstat(self._file.fileno())
+        if (now.st_size, now.st_mtime_ns) != (self._opened.st_size, self._opened.st_mtime_ns):
+            raise SetupError(
+                f"{self._path}: the bundle was overwritten while it was read. "
+                "Any entry that was added is whole. Unpack it again."
+            ) from None
+
+    def _refuse(self, why: str) -> NoReturn:
+        self._check_unchanged()
+        raise SetupError(f"{self._path}: the bundle is refused: {why}. Pack it again.") from None
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[Reader]:
+    with errors_named(path):
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise SetupError(f"{path}: a bundle must be a plain file, since it is checked before it is used.")
+        file = path.open("rb")
+    with file:
+        yield Reader(path, file)
+
+
+def _encode(entry: Entry) -> bytes:
+    return msgspec.msgpack.encode(_Member(entry.path, sorted(entry.files.items())))
+
+
+def _frame(data: bytes) -> bytes:
+    stored = zlib.compress(data)
+    return _SIZES.pack(len(stored), len(data)) + stored
+
+
+def _check_totals(path: Path, members: int, size: int, file_size: int | None) -> None:
+    if members > MAX_MEMBERS:
+        excess = f"has more than the limit of {MAX_MEMBERS:,} members"
+    elif size > MAX_BYTES:
+        excess = f"holds more than the limit of {MAX_BYTES >> 30} GiB"
+    elif file_size and size > max(ANY_RATIO_BYTES, MAX_RATIO * file_size):
+        excess = f"unpacks to more than the limit of {MAX_RATIO} times its size"
+    else:
+        return
+    raise SetupError(f"{path}: the bundle {excess}. Pack fewer sources into each bundle.")

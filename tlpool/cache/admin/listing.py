@@ -1,0 +1,53 @@
+"""The kernels and tuning results of a cache, by name."""
+
+import os
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from tlpool.cache import inspection, notes
+from tlpool.cache.admin import parallel
+from tlpool.cache.admin.inventory import Item, Kind
+from tlpool.cache.store import Cache
+from tlpool.core.messages import Entry
+
+
+class Row(NamedTuple):
+    item: Item
+    kernel: str
+    gpu: str
+
+
+def rows(cache: Cache, items: Sequence[Item]) -> Iterator[Row]:
+    noted = {}
+    for note in notes.read_all(cache):
+        request = note.request
+        for key in (request.key, *request.aliases):  # an alias has no note of its own
+            noted[key] = inspection.spell(request.name, request.params), note.gpu
+
+    def label(item: Item) -> tuple[str, str]:
+        return noted[item.key] if item.kind is Kind.KERNEL and item.key in noted else _read_label(item)
+
+    listed = [item for item in items if item.kind in (Kind.KERNEL, Kind.TUNED)]
+    for item, found in zip(listed, parallel.in_forks(label, listed), strict=True):
+        yield Row(item, *found)
+
+
+def _read_label(item: Item) -> tuple[str, str]:
+    try:
+        entry = _telling_part(item)
+    except OSError:
+        return "(cannot be read)", "?"
+    mark = inspection.tuned_by_tlpool(entry)
+    name = f"{'tuned ' * (item.kind is Kind.TUNED)}{inspection.signature(entry)}"
+    return name, mark.model if mark else inspection.gpu(entry)
+
+
+def _telling_part(item: Item) -> Entry:
+    """Reading whole entries, and through pathlib, would double the time of a listing."""
+    files = {}
+    with os.scandir(f"{item.root}/{item.path}") as found:
+        for file in found:
+            if inspection.tells(file.name) and file.is_file():
+                with open(file.path, "rb", buffering=0) as opened:
+                    files[file.name] = opened.readall()
+    return Entry(item.path, files)

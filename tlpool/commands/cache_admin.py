@@ -1,0 +1,115 @@
+"""What the cache commands need from outside a cache: the keys of some sources, and this machine's tools."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tlpool.adapter.toolchain import Toolchain
+from tlpool.cache import entries
+from tlpool.cache.admin.bundle import Needs
+from tlpool.cache.admin.inventory import Item, Kind
+from tlpool.cache.store import Cache
+from tlpool.core import gpus, recording
+from tlpool.core.recording import Recorded
+from tlpool.errors import SetupError
+
+
+@dataclass
+class Wanted:
+    keys: set[str] = field(default_factory=set)
+    missing: list[str] = field(default_factory=list)  # kernels that the cache lacks
+    failed: list[str] = field(default_factory=list)  # jobs whose kernels are not known
+
+
+def wanted(
+    cache: Cache,
+    items: Sequence[Item],
+    paths: Sequence[Path],
+    gpu: Sequence[str],
+    address: str | None,
+    workers: int | None,
+    timeout: float | None,
+) -> Wanted:
+    """A recording's keys count both as they were recorded and as this machine would make them."""
+    from tlpool.commands import check
+    from tlpool.sources import job_groups
+
+    batches = job_groups.read(paths, [gpus.resolve(name) for name in gpu])
+    kernels = (job.kernel for batch in batches for job in batch.jobs)
+    aliases = {k.kernel.request.key: k.kernel.request.aliases for k in kernels if isinstance(k, Recorded)}
+    held = {item.key for item in items if item.kind is Kind.KERNEL}
+    found = Wanted(failed=[str(rest.error) for rest in job_groups.losses(batches)])
+    for each in check.check(batches, cache, address, workers, timeout):
+        label = f"{each.label} for {each.gpu}"
+        if each.key is None:
+            found.failed.append(each.finding.describe(label))
+            continue
+        keys = {each.key, *aliases.get(each.key, ()), *each.finding.keys}
+        found.keys |= keys
+        if held.isdisjoint(keys) and each.finding.status != "unbuildable":
+            found.missing.append(f"{label} is not in the cache.")
+    if held.isdisjoint(found.keys):
+        named, roots = (", ".join(map(str, each)) for each in (paths, cache.roots))
+        message = (
+            f"No kernel of {named} is in {roots}, so nothing was done. "
+            "`tlpool check` says why, and `tlpool warm` builds them."
+        )
+        raise SetupError("\n".join([message, *found.failed[:5]]))
+    return found
+
+
+def to_keep(
+    cache: Cache,
+    items: Sequence[Item],
+    paths: Sequence[Path],
+    gpu: Sequence[str],
+    address: str | None,
+    workers: int | None,
+    timeout: float | None,
+) -> Wanted:
+    """As `wanted`, for deleting the rest: a source that matches must not hide one that does not."""
+    for path in filter(recording.is_recording, paths):
+        recording.read(path)  # refuses a damaged one
+    found = Wanted()
+    for path in paths:
+        own = wanted(cache, items, [path], gpu, address, workers, timeout)
+        found.keys |= own.keys
+        found.failed += own.failed
+    return found
+
+
+def has_known_layout(item: Item) -> bool:
+    return item.tilelang is None or entries.has_known_layout(item.path)
+
+
+def describe(needs: Needs) -> str:
+    parts = [
+        f"TileLang {needs.tilelang}",
+        *(f"{name} {version}" for name, version in needs.compilers.items()),
+    ]
+    parts += [needs.platform, *[f"glibc {_dotted(needs.glibc)} or later"] * bool(needs.glibc)]
+    who = "1 entry" if needs.entries == 1 else f"{needs.entries:,} entries"
+    return f"{who} for {', '.join(needs.gpus)} need{'s' * (needs.entries == 1)} {', '.join(parts)}"
+
+
+def lacks(here: Toolchain, needs: Needs) -> Iterator[str]:
+    """What this machine has in place of each thing that is needed."""
+    if here.tilelang is None:
+        yield "no TileLang"
+    elif _words(here.tilelang) != _words(needs.tilelang):  # a folder's name spells a version its own way
+        yield f"TileLang {here.tilelang}"
+    if needs.compilers.get("nvcc", here.nvcc) != here.nvcc:
+        yield f"nvcc {here.nvcc}" if here.nvcc else "no nvcc"
+    if needs.platform != f"linux-{here.machine}":
+        yield f"linux-{here.machine}"
+    if tuple(here.glibc_numbers()) < needs.glibc:
+        yield f"glibc {here.glibc}" if here.glibc else "no glibc"
+
+
+def _dotted(numbers: Sequence[int]) -> str:
+    return ".".join(map(str, numbers))
+
+
+def _words(version: str) -> list[str]:
+    return re.findall(r"[^\W_]+", version)

@@ -1,0 +1,149 @@
+"""Which kernels of some sweeps and recordings a program on this machine would find in a cache."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import msgspec
+
+from tlpool.adapter import context, toolchain
+from tlpool.cache import notes
+from tlpool.cache.lookup import Finding, Lookup
+from tlpool.cache.store import Cache
+from tlpool.commands import this_machine
+from tlpool.core.recording import Recorded
+from tlpool.dispatch import unbuildable
+from tlpool.dispatch.destination import Destination
+from tlpool.pool import Pool, intake_of, scratch_cache
+from tlpool.results import headline
+from tlpool.sources.job_groups import Batch
+
+
+@dataclass(frozen=True)
+class Checked:
+    label: str
+    gpu: str
+    key: str | None
+    finding: Finding
+    is_config: bool = False  # of an `@autotune` call
+
+
+@dataclass(frozen=True)
+class Scope:
+    """Whose view a check takes."""
+
+    cache_is_named: bool = True  # if not, the program's code may move it
+    own_variables: bool = False
+    own_gpu: bool = False
+
+
+def check(
+    batches: Sequence[Batch],
+    cache: Cache,
+    address: str | None,
+    workers: int | None,
+    timeout: float | None,
+    scope: Scope = Scope(),
+) -> Iterator[Checked]:
+    hits: list[str] = []
+    missed: list[Checked] = []  # held back until it is known which of their fellows are hit
+    for each in _found(batches, cache, address, workers, timeout, scope):
+        if each.is_config and each.finding.status == "miss":
+            missed.append(each)
+            continue
+        if each.is_config and each.key and each.finding.status == "hit":
+            hits.append(each.key)
+        yield each
+    causes = unbuildable.causes(cache, hits) if missed else {}
+    for each in missed:
+        yield (
+            replace(each, finding=Finding("unbuildable", (causes[each.key],))) if each.key in causes else each
+        )
+
+
+def _found(
+    batches: Sequence[Batch],
+    cache: Cache,
+    address: str | None,
+    workers: int | None,
+    timeout: float | None,
+    scope: Scope,
+) -> Iterator[Checked]:
+    lookup, destination = Lookup(cache), Destination(cache.roots, scope.cache_is_named)
+    recordings: dict[Path, list[Recorded]] = {}
+    for kernel in (job.kernel for batch in batches for job in batch.jobs):
+        if isinstance(kernel, Recorded):
+            recordings.setdefault(kernel.source, []).append(kernel)
+    for recorded in recordings.values():
+        yield from _recorded(recorded, lookup, destination, scope)
+    if sweeps := [batch for batch in batches if not isinstance(batch.jobs[0].kernel, Recorded)]:
+        yield from _elaborated(sweeps, lookup, destination, address, workers, timeout)
+
+
+def _recorded(
+    recorded: Sequence[Recorded], lookup: Lookup, destination: Destination, scope: Scope
+) -> Iterator[Checked]:
+    here = toolchain.describe()
+    other_gpu = scope.own_gpu and this_machine.other_gpu([each.kernel for each in recorded])
+    for each in recorded:
+        request = each.kernel.request
+        variables = this_machine.variables(each.kernel) if scope.own_variables else each.kernel.env
+        request = msgspec.structs.replace(request, context=context.recorded(request, variables))
+        own = here.would_ask(request)
+        finding = lookup.in_any_order(request) if own == request else lookup.without_key(own)
+        if own != request and finding.status == "miss":
+            hint = (
+                "This machine's TileLang or nvcc is not the recording's, so the program has other keys here."
+            )
+            finding = Finding("miss", (*finding.reasons, hint))
+        if "nvcc" in request.toolchain and here.nvcc is None:
+            finding = Finding("miss", ("This machine has no nvcc, and TileLang runs it to make each key.",))
+        reasons = [other_gpu] if other_gpu else []
+        if scope.own_variables and (changed := list(this_machine.other_variables(each.kernel))):
+            reasons += ["This machine's variables can give the program other keys.", *changed]
+        if not destination.is_named and (moved := destination.objection(each.kernel.cache_dir)):
+            reasons.append(moved)
+        if reasons:
+            finding = Finding("miss", tuple(reasons), finding.keys)
+        yield Checked(str(each), each.kernel.gpu.name, request.key, finding, bool(each.kernel.tuner))
+
+
+def _elaborated(
+    batches: Sequence[Batch],
+    lookup: Lookup,
+    destination: Destination,
+    address: str | None,
+    workers: int | None,
+    timeout: float | None,
+) -> Iterator[Checked]:
+    # The pool leaves each request in a scratch cache, so the one under test may be read-only.
+    with (
+        scratch_cache() as scratch,
+        Pool([batch.gpu for batch in batches], scratch, address, workers) as pool,
+    ):
+        intake = intake_of(pool)
+        intake.dispatcher.skip_builds()
+        intake.destination = destination
+        asked, seen = Cache([Path(scratch)]), set()
+        futures = [
+            future
+            for batch in batches
+            for future in intake.submit_each(
+                batch.jobs, batch.gpu, batch.timeout if timeout is None else timeout
+            )
+        ]
+        for future in futures:
+            result = future.result()
+            if not result.ok:
+                yield Checked(str(result.job), result.gpu, None, Finding("failed", (headline(result.error),)))
+            for artifact in result.artifacts:
+                if artifact.ok and artifact.key and (note := notes.read(asked, artifact.key)):
+                    seen.add(artifact.key)
+                    which = f", {artifact.config or note.request}" if len(result.artifacts) > 1 else ""
+                    finding, is_config = lookup.in_any_order(note.request), artifact.config is not None
+                    yield Checked(f"{result.job}{which}", result.gpu, artifact.key, finding, is_config)
+        for note in notes.read_all(asked):
+            if note.request.key not in seen:
+                yield Checked(
+                    f"{note.request} at import", note.gpu, note.request.key, lookup.in_any_order(note.request)
+                )

@@ -1,0 +1,105 @@
+"""The preflight of this machine or of a cluster, as data for `tlpool doctor`."""
+
+import socket
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tlpool.cache.store import Cache, roots_from
+from tlpool.core import gpus
+from tlpool.core.gpus import Profile
+from tlpool.dispatch.calls import TRIAL, trial_call
+from tlpool.errors import SetupError
+from tlpool.fleet import placement
+from tlpool.fleet.placement import Facts, Node
+from tlpool.jobs import Job
+from tlpool.pool import Pool, scratch_cache, uses_cluster
+from tlpool.process import capacity
+from tlpool.results import headline
+
+
+@dataclass(frozen=True)
+class Row:
+    node: Node
+    facts: Facts | None
+    trial_error: str | None
+    gpus: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Checkup:
+    rows: Sequence[Row]
+    faults: Sequence[str]  # each says what to do
+
+
+def examine(profiles: Sequence[Profile], cache_dir: str | None, address: str | None, policy: str) -> Checkup:
+    faults = []
+    try:
+        Cache(roots_from(cache_dir)).open_for_writing()
+    except SetupError as error:
+        faults.append(str(error))
+    rows = _cluster(profiles, address, policy, faults) if uses_cluster(address) else [_here(profiles, faults)]
+    return Checkup(rows, list(dict.fromkeys(faults)))
+
+
+def _here(profiles: Sequence[Profile], faults: list[str]) -> Row:
+    facts = placement.own_facts()
+    own = gpus.find(facts.card) if facts.card else None
+    if facts.card and own is None and not profiles:
+        faults.append(
+            f"No profile matches the {facts.card}. Write one with `tlpool gpus --dump > card.toml`."
+        )
+    good, error = [], None
+    try:
+        with scratch_cache() as scratch, Pool(profiles or own or "H100", scratch) as pool:
+            for result in pool.warm(Job(TRIAL)).results:
+                if result.ok:
+                    good.append(result.gpu)
+                else:
+                    error = headline(result.error)
+                    faults.append(
+                        f"A trial kernel for {result.gpu} was not built: {error} Mend that compiler."
+                    )
+    except SetupError as problem:
+        faults.append(error := str(problem))
+    return Row(Node("", socket.gethostname(), None, capacity.default_cores()), facts, error, good)
+
+
+def _cluster(profiles: Sequence[Profile], address: str | None, policy: str, faults: list[str]) -> list[Row]:
+    from tlpool.fleet.ray.survey import survey
+
+    def trial_profile(node: Node) -> Profile:
+        fitting = [profile for profile in profiles if placement.fits(node, profile, policy)]
+        return (fitting or _labelled([node]) or profiles or [gpus.resolve("H100")])[0]
+
+    answers = survey(address, lambda node: trial_call(trial_profile(node)))
+    nodes = [node for node, _, _ in answers]
+    known = {node: facts for node, facts, _ in answers if facts}
+    faults += [
+        f"Node {node.name} is left out: {headline(error).rstrip('.')}. Run `tlpool doctor` on it."
+        for node, _, error in answers
+        if error
+    ]
+    types: dict[Node, list[str]] = {node: [] for node in nodes}
+    caller = placement.own_facts()
+    unknown = sorted({node.label for node in nodes if node.label and not gpus.find(node.label)})
+    faults += [
+        f"No profile matches the label {label}. On such a node, run `tlpool gpus --dump > card.toml`."
+        for label in unknown
+        if not profiles
+    ]
+    for profile in profiles or _labelled(nodes) or ([] if unknown else [gpus.resolve("H100")]):
+        standard = placement.reference(profile, known, caller)
+        fitting = [answer for answer in answers if placement.fits(answer[0], profile, policy)]
+        if not any(node.cores for node, _, _ in fitting):
+            faults.append(placement.no_fit(profile, nodes, policy))
+        for node, facts, error in fitting:
+            if facts:
+                objection = placement.objection(node, facts, profile, standard)
+                faults += filter(None, (objection, placement.card_warning(node, facts, profile)))
+                if not objection and not error and node.cores:
+                    types[node].append(profile.name)
+    return [Row(node, facts, error, types[node]) for node, facts, error in answers]
+
+
+def _labelled(nodes: Sequence[Node]) -> list[Profile]:
+    return gpus.distinct([profile for node in nodes if node.label and (profile := gpus.find(node.label))])

@@ -1,0 +1,192 @@
+"""What a pool and its workers say to each other."""
+
+import sys
+
+import msgspec
+
+from tlpool.core.build_context import BuildContext
+from tlpool.core.gpus import Profile
+from tlpool.core.request import Request, Usage
+from tlpool.results import Span, Status
+
+WARNING_MARK = "tlpool: warning: "  # starts a line of a job's log that the caller should see
+MOVED_FLAGS = "TLPOOL_MOVED_FLAGS"  # in a context's env: flags that name shipped files, and their new forms
+
+
+def warn(warning: str) -> None:
+    """In a job's process."""
+    print(WARNING_MARK + warning, file=sys.stderr, flush=True)
+
+
+class Message(msgspec.Struct, frozen=True, tag=True):
+    pass
+
+
+class Entry(msgspec.Struct, frozen=True):
+    """A folder of TileLang's cache, as bytes."""
+
+    path: str  # relative to a cache root
+    files: dict[str, bytes]
+
+
+class Context(msgspec.Struct, frozen=True):
+    """All that a kernel's key depends on besides the call itself."""
+
+    profile: Profile
+    env: dict[str, str]
+    unset: tuple[str, ...] = ()  # variables that the caller has removed since the pool started
+    cwd: str | None = None
+
+
+class Origin(msgspec.Struct, frozen=True):
+    """Where a job's code comes from."""
+
+    module: str | None  # None if the kernel travels by value
+    file: str | None  # set if the module was named by its file
+    path: tuple[str, ...]  # the caller's own folders, to go on sys.path
+    code: str | None = None  # the digest of a `Code`, on a cluster
+    linked: str | None = None  # another path to the file, through a symbolic link
+
+
+class Global(msgspec.Struct, frozen=True):
+    """A module's global in the caller. With neither `home` nor `pickled`, a job cannot take it."""
+
+    module: str
+    name: str  # dotted for an attribute
+    digest: str
+    text: str
+    home: str | None  # a function's own name
+    pickled: bytes | None
+
+
+class Call(msgspec.Struct, frozen=True):
+    context: Context
+    origin: Origin
+    parts: tuple[bytes, ...]  # of the pickled job; jobs share those that are equal
+    state: tuple[Global, ...] = ()
+
+    @property
+    def payload(self) -> bytes:
+        return b"".join(self.parts)
+
+
+class Asked(msgspec.Struct, frozen=True):
+    """A kernel that a job asked for, or with `error` one that cannot be built."""
+
+    request: Request | None
+    error: str | None = None
+    tuner: int | None = None  # configs of one `@autotune` call share this
+    config: str | None = None
+    at_import: bool = False
+    cache_dir: str | None = None  # where the job's code has moved TileLang's cache
+
+
+class Outcome(msgspec.Struct, frozen=True):
+    """How a task ended. BUILT stands for success of any task."""
+
+    status: Status
+    error: str | None = None
+    log: str = ""
+    seconds: dict[str, float] = {}
+    spans: tuple[Span, ...] = ()
+    rejected: bool = False  # the kernel itself does not compile, so trying again is useless
+
+
+# From the pool to a worker.
+
+
+class Start(Message, frozen=True):
+    node: str
+    batch: bool
+    cache_roots: tuple[str, ...]  # read for device binaries, never written
+    trial: Call | None = None  # on a cluster: a build that tells a broken node from a broken kernel
+
+
+class Cores(Message, frozen=True):
+    count: int
+
+
+class Code(Message, frozen=True):
+    """The caller's own files, by their names on the caller's machine."""
+
+    digest: str
+    files: dict[str, bytes]
+
+
+class Elaborate(Message, frozen=True):
+    id: int
+    priority: int
+    timeout: float
+    call: Call
+
+
+class Build(Message, frozen=True):
+    id: int
+    priority: int
+    timeout: float
+    call: Call  # run again only if the request was made under a callback
+    request: Request
+    parked: int | None = None  # the elaboration whose child waits to lower this request
+
+
+class Cancel(Message, frozen=True):
+    """Stop a task, or release its parked child."""
+
+    id: int
+
+
+class Forget(Message, frozen=True):
+    """No job needs this `Code` any more."""
+
+    digest: str
+
+
+Order = Start | Cores | Code | Forget | Elaborate | Build | Cancel
+
+# From a worker to the pool.
+
+
+class Ready(Message, frozen=True):
+    pass
+
+
+class Passed(Message, frozen=True):
+    """The first trial build succeeded."""
+
+
+class Broken(Message, frozen=True):
+    error: str
+
+
+class Heartbeat(Message, frozen=True):
+    pass
+
+
+class SetAside(Message, frozen=True):
+    """The task waits for a batch or a slow import, so there is room for another."""
+
+    id: int
+
+
+class Lost(Message, frozen=True):
+    """The task ended through no evident fault of its own."""
+
+    id: int
+    reason: str
+
+
+class Elaborated(Message, frozen=True):
+    id: int
+    outcome: Outcome
+    asked: tuple[Asked, ...] = ()
+
+
+class Built(Message, frozen=True):
+    id: int
+    outcome: Outcome
+    entries: tuple[Entry, ...] = ()
+    usage: Usage = Usage()
+    context: BuildContext = BuildContext()
+
+
+News = Ready | Passed | Broken | Heartbeat | SetAside | Lost | Elaborated | Built

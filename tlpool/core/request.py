@@ -1,0 +1,107 @@
+"""A request: one kernel that a job asked TileLang for, with all that its key depends on."""
+
+import contextlib
+import re
+import shlex
+import zlib
+from typing import Any
+
+import msgspec
+
+from tlpool.core.build_context import BuildContext
+
+CUTEDSL_CUBIN = "kernel.cubin"
+
+
+class Param(msgspec.Struct, frozen=True):
+    """A kernel's parameter. A symbolic dimension is its name; a scalar has the shape ()."""
+
+    dtype: str
+    shape: tuple[int | str, ...]
+
+
+class Usage(msgspec.Struct, frozen=True):
+    """What a launch needs, where known. With several device functions, the most that any needs."""
+
+    registers: int | None = None  # per thread
+    shared_memory: int | None = None  # bytes per block, static and dynamic
+    spills: int | None = None  # bytes stored
+    threads: int | None = None  # per block
+
+    def with_launch(self, launch: "Usage") -> "Usage":
+        """What a compiler reported, with the launch's threads and dynamic shared memory."""
+        static, dynamic = self.shared_memory, launch.shared_memory
+        shared = None if static is None or dynamic is None else static + dynamic
+        return msgspec.structs.replace(self, shared_memory=shared, threads=launch.threads)
+
+
+class Request(msgspec.Struct, frozen=True):
+    key: str
+    entry: str  # the entry's folder, relative to a cache root
+    name: str
+    params: tuple[Param, ...]
+    tir: bytes  # TVM's JSON, deflated
+    target: str
+    target_host: str | None
+    backend: str
+    out_idx: Any
+    pass_configs: dict[str, Any] | None
+    compile_flags: list[str] | str | None
+    extra_args: tuple[str, ...]  # the repr of each further argument to TileLang's `cached`
+    toolchain: dict[str, str]
+    callbacks: tuple[str, ...]  # the user's, which change the binary and not the key
+    script: bytes = b""  # the TIR as TileLang prints it for the key, deflated; only for explaining a miss
+    aliases: tuple[str, ...] = ()  # other keys that the same call can have, which get a copy of the entry
+    context: BuildContext = BuildContext()
+
+    @property
+    def alias_entries(self) -> list[str]:
+        return [self.entry.removesuffix(self.key) + alias for alias in self.aliases]
+
+    @property
+    def arch(self) -> str:
+        """The target in a word: its architecture, or else its kind."""
+        found = re.search(r'"(?:arch|mcpu)": ?"(.+?)"', self.target) or re.search(
+            r'"kind": ?"(.+?)"', self.target
+        )
+        return found[1] if found else self.target
+
+    @property
+    def kind(self) -> str:
+        """TileLang's name for the target's kind."""
+        found = re.search(r'"kind": ?"(.+?)"', re.sub(r'"host": ?{.*?}', "", self.target))
+        return found[1] if found else self.target
+
+    @property
+    def is_pooled(self) -> bool:
+        """Whether the worker runs the compilers, and not TileLang."""
+        return (
+            self.backend == "tvm_ffi"
+            and self.arch.startswith("sm_")
+            and self.toolchain.keys() <= {"nvcc"}  # 0.1.12 names none, and has no other
+            and "cuda.kernels_output_dir" not in (self.pass_configs or {})
+            and not any(name.endswith("_compile") for name in self.callbacks)
+        )
+
+    @property
+    def flags(self) -> list[str]:
+        """The user's compiler flags, word by word."""
+        given = (self.compile_flags, (self.pass_configs or {}).get("tl.device_compile_flags"))
+        lists = ([flags] if isinstance(flags, str) else flags or [] for flags in given)
+        return [word for flags in lists for flag in flags for word in split(str(flag))]
+
+    def __str__(self) -> str:
+        params = [f"{p.dtype}[{', '.join(map(str, p.shape))}]" if p.shape else p.dtype for p in self.params]
+        return f"{self.name}({', '.join(params[:3] + ['...'] * (len(params) > 3))}) {self.key[:12]}"
+
+    def holds(self, path: str) -> bool:
+        """Whether a file path is part of the key."""
+        tir = zlib.decompress(self.tir).decode().replace("\\/", "/")  # TVM's JSON escapes slashes
+        return path in f"{tir}{self.compile_flags}{self.pass_configs}"
+
+
+def split(flags: str) -> list[str]:
+    """Into words, as TileLang does."""
+    with contextlib.suppress(ValueError):  # TileLang will complain of the quotes
+        return shlex.split(flags)
+    return flags.split()

@@ -1,0 +1,1 @@
+"""From submitted jobs to results: the scheduler, and the thread that acts on it."""

@@ -1,0 +1,111 @@
+"""The inside of a pool: jobs go in, futures come out. Tuning and the commands use it too."""
+
+import concurrent.futures
+import os
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+
+from tlpool.adapter import toolchain
+from tlpool.cache.store import Cache
+from tlpool.core.gpus import Profile
+from tlpool.dispatch.calls import Packer, Snapshots
+from tlpool.dispatch.destination import Destination
+from tlpool.dispatch.dispatcher import Dispatcher
+from tlpool.dispatch.job_state import JobFuture, Ledger, Submission
+from tlpool.errors import SetupError
+from tlpool.jobs import Job, not_a_job
+from tlpool.results import Result
+
+_MAX_PRIORITY = 1 << 60
+
+
+class Intake:
+    def __init__(
+        self, cache: Cache, dispatcher: Dispatcher, timeout: float, env: Mapping[str, str], is_named: bool
+    ) -> None:
+        """`env` is the one that the workers start with. `is_named` if the caller has chosen the cache."""
+        self.cache, self.dispatcher, self.timeout = cache, dispatcher, timeout
+        self.destination = Destination(cache.roots, is_named)
+        self._env = env
+        self._nvcc = toolchain.find_nvcc()
+        self.closed = False
+        self.pid = os.getpid()
+        self._admitted: dict[str, Profile] = {}
+        self._snapshots: Snapshots = {}
+        self._pending: set[Future[Result]] = set()
+        self._lock = threading.RLock()
+
+    @property
+    def on_cluster(self) -> bool:
+        return self.dispatcher.fleet.ships_code
+
+    def admit(self, profile: Profile) -> None:
+        with self._lock:
+            self._check_open()
+            if profile.name not in self._admitted:
+                self.dispatcher.fleet.admit(profile)
+                self._admitted[profile.name] = profile
+            elif self._admitted[profile.name] != profile:
+                raise SetupError(f"Two different GPU profiles are named {profile.name}. Rename one.")
+
+    def packer(self, profile: Profile) -> Packer:
+        if not self.on_cluster and profile.kind == "cuda" and self._has_other_nvcc():
+            raise SetupError(
+                f"The pool started with the nvcc {self._nvcc}, and CUDA_HOME or PATH now leads to "
+                f"{toolchain.find_nvcc()}. Open a new pool."
+            )
+        snapshots = self._snapshots if self.on_cluster else None
+        return Packer(profile, snapshots, self._env, self.destination.variable())
+
+    def submit_each(
+        self, jobs: Iterable[Job], profile: Profile, timeout: float | None, priority: int = 0
+    ) -> Iterator[JobFuture]:
+        timeout = self.timeout if timeout is None else checked_timeout(timeout)
+        if not isinstance(priority, int) or abs(priority) > _MAX_PRIORITY:
+            raise SetupError(f"priority must be a whole number, not {priority!r}.")
+        self.admit(profile)
+        packer = self.packer(profile)
+        submission = Submission(self.destination)
+        for job in jobs:
+            if not isinstance(job, Job):
+                raise not_a_job(job)
+            call, code = packer.pack(job)
+            future = JobFuture(job, profile.name)
+            with self._lock:
+                self._check_open()
+                self._pending.add(future)
+                future.add_done_callback(self._pending.discard)
+                self.dispatcher.submit(Ledger(future, call, code, timeout, priority, submission))
+            yield future
+
+    def close(self, cancel: bool) -> None:
+        with self._lock:
+            if self.closed:
+                return
+            self.closed = True
+        try:
+            if not cancel:
+                concurrent.futures.wait(self._pending.copy())
+        finally:
+            cancel_all(list(self._pending.copy()))
+            self.dispatcher.close()
+
+    def _has_other_nvcc(self) -> bool:
+        changed = any(os.environ.get(name) != self._env.get(name) for name in toolchain.NVCC_VARIABLES)
+        return changed and toolchain.find_nvcc() != self._nvcc
+
+    def _check_open(self) -> None:
+        if self.closed or os.getpid() != self.pid:
+            raise RuntimeError("The pool is closed, or belongs to the process that this one was forked from.")
+
+
+def checked_timeout(timeout: float) -> float:
+    if not isinstance(timeout, int | float) or not timeout > 0:
+        raise SetupError(f"The timeout must be a positive number of seconds, not {timeout!r}.")
+    return float(timeout)
+
+
+def cancel_all(futures: Sequence[Future[Result]]) -> None:
+    for future in reversed(futures):  # last first, or each cancellation would start the next job
+        future.cancel()

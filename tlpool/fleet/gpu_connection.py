@@ -1,0 +1,130 @@
+"""What a sweep needs of a GPU, wherever it is, and the GPUs of this machine."""
+
+import fcntl
+import logging
+import os
+import threading
+from typing import Protocol
+
+from tlpool.core import gpus
+from tlpool.core.gpus import LocalCard, Profile, visible
+from tlpool.errors import SetupError
+from tlpool.process.handle import WorkerGone, WorkerHandle
+
+KEEPER = "tlpool.tune.gpu_supervisor"
+LOCK_FOLDER = "/tmp"  # not TMPDIR: every user of the machine must find the same file
+
+log = logging.getLogger("tlpool")
+
+
+class Line(Protocol):
+    """The way to one GPU's keeper. Its calls raise WorkerGone."""
+
+    def open(self) -> None:
+        """Wait until the GPU is reserved, and start a keeper in place of any earlier one."""
+
+    def send(self, order: bytes) -> None: ...
+
+    def receive(self) -> bytes: ...
+
+    def close(self) -> None:
+        """Give the GPU back for good. Any thread may call this."""
+
+
+class KeeperOwner:
+    """The end of a line that is on the GPU's own machine."""
+
+    _handle: WorkerHandle | None = None
+
+    def send(self, order: bytes) -> None:
+        assert self._handle is not None
+        self._handle.send(order)
+
+    def receive(self) -> bytes:
+        assert self._handle is not None
+        return self._handle.receive()
+
+    def stop(self) -> None:
+        if self._handle:
+            self._handle.close()
+
+    def _start(self, device: str) -> None:
+        self.stop()
+        self._handle = WorkerHandle(KEEPER, device)
+
+
+class LocalLine(KeeperOwner):
+    def __init__(self, uuid: str) -> None:
+        """An empty `uuid` stands for the CPU, which nobody reserves."""
+        self._uuid = uuid
+        self._lock = threading.Lock()
+        self._closed = threading.Event()
+        self._reservation: int | None = None
+
+    def open(self) -> None:
+        if not self._reserve():
+            log.warning(f"Another tlpool process is measuring on {self._uuid}. Waiting for it.")
+            while not self._reserve():
+                self._closed.wait(0.2)
+        with self._lock:
+            self._check_open()
+            self._start(self._uuid)
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed.set()
+            self.stop()
+            if self._reservation is not None:
+                os.close(self._reservation)
+                self._reservation = None
+
+    def _check_open(self) -> None:
+        if self._closed.is_set():
+            raise WorkerGone("the sweep has ended")
+
+    def _reserve(self) -> bool:
+        with self._lock:
+            self._check_open()
+            if not self._uuid:
+                return True
+            if self._reservation is None:
+                self._reservation = _open_lock(os.path.join(LOCK_FOLDER, f"tlpool-{self._uuid}.lock"))
+            try:
+                fcntl.flock(self._reservation, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return False
+            return True
+
+
+def _open_lock(path: str) -> int:
+    try:  # in a sticky folder, Linux refuses O_CREAT on another user's file
+        return os.open(path, os.O_RDONLY | os.O_NOFOLLOW)
+    except FileNotFoundError:
+        descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_CREAT)
+        os.fchmod(descriptor, 0o444)
+        return descriptor
+
+
+def local_lines(profile: Profile) -> list[Line]:
+    if profile.kind == "c":
+        return [LocalLine("")]
+    cards: list[LocalCard] = visible(gpus.local_cards(), os.environ.get("CUDA_VISIBLE_DEVICES"))
+    fitting = [
+        card for card in cards if is_of_type(card.name, f"sm_{card.capability.replace('.', '')}", profile)
+    ]
+    if not fitting:
+        found = ", ".join(sorted({card.name for card in cards})) or "no GPU"
+        raise SetupError(
+            f"Tuning for {profile.name} needs such a card, and this machine shows {found}. Run it where "
+            "the card is, or give a cluster's address. `tlpool warm` builds the configs anywhere."
+        )
+    return [LocalLine(card.uuid) for card in fitting if card.name == fitting[0].name]
+
+
+def is_of_type(model: str, arch: str, profile: Profile) -> bool:
+    """A profile that names no card, such as a bare architecture, takes any of that architecture."""
+    if profile.kind == "c":
+        return True
+    named = profile.properties.get("name", model)
+    same_model = named == model or gpus.find(model) == profile
+    return same_model and gpus.capability(arch) == gpus.capability(profile.arch)

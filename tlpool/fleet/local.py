@@ -1,0 +1,169 @@
+"""What a pool needs of its workers, wherever they are, and the fleet of one on this machine."""
+
+import socket
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from tlpool.adapter import toolchain
+from tlpool.cache.store import Cache
+from tlpool.core import messages
+from tlpool.core.gpus import Profile
+from tlpool.process import capacity, framing, limits
+from tlpool.process.handle import WorkerGone, WorkerHandle
+
+NEWS = framing.Decoder(messages.News)
+MAX_FALSE_STARTS = 4
+
+
+@dataclass(frozen=True)
+class Offer:
+    """A worker is ready, or its GPU types or cores have changed."""
+
+    worker: str
+    node: str
+    gpus: frozenset[str]
+    cores: int
+    foreign_paths: tuple[str, ...] = ()  # where its libraries are, and the reference's are not
+
+
+@dataclass(frozen=True)
+class Left:
+    worker: str
+    reason: str
+    blame: bool = True  # whether one of its tasks may be the cause
+
+
+@dataclass(frozen=True)
+class Heard:
+    worker: str
+    news: messages.News
+
+
+@dataclass(frozen=True)
+class Stranded:
+    """Nothing can build for this GPU type."""
+
+    gpu: str
+    reason: str
+
+
+Event = Offer | Left | Heard | Stranded
+
+
+class Fleet(Protocol):
+    ships_code: bool
+
+    def admit(self, profile: Profile) -> None:
+        """Prepare to build for a GPU type, or raise SetupError."""
+
+    def send(self, worker: str, order: messages.Order) -> None: ...
+
+    def note_demand(self, queued: Mapping[str, int], load: Mapping[str, int]) -> None:
+        """Tasks that wait, by GPU type, and tasks that are held, by worker."""
+
+    def replicate(self, gpu: str, entries: Sequence[str]) -> None:
+        """Copy entries of the cache to the nodes of a GPU type. Blocks, and may raise CacheError."""
+
+    def close(self) -> None: ...
+
+
+class LocalFleet:
+    """One worker, started again if it dies."""
+
+    ships_code = False
+
+    def __init__(
+        self,
+        emit: Callable[[Event], None],
+        cache: Cache,
+        cores: int | None,
+        batch: bool,
+        env: Mapping[str, str],
+    ) -> None:
+        limits.settings()  # refuses a bad one here, and not in the worker
+        self._emit, self._env = emit, env
+        self._start = messages.Start(socket.gethostname(), batch, tuple(map(str, cache.roots)))
+        self._cores = cores or capacity.default_cores()
+        self._gpus: frozenset[str] = frozenset()
+        self._lock = threading.Lock()
+        self._handle: WorkerHandle | None = None
+        self._name = ""
+        self._ready = self._closed = False
+        self._fault: str | None = None
+        self._thread = threading.Thread(target=self._keep_worker, name="tlpool-worker", daemon=True)
+
+    def admit(self, profile: Profile) -> None:
+        toolchain.require(profile)
+        with self._lock:
+            if not self._gpus:
+                self._thread.start()
+            self._gpus |= {profile.name}
+            self._offer()
+
+    def send(self, worker: str, order: messages.Order) -> None:
+        with self._lock:
+            handle = self._handle if worker == self._name else None
+        if handle:
+            handle.send(framing.encode(order))
+
+    def note_demand(self, queued: Mapping[str, int], load: Mapping[str, int]) -> None:
+        for gpu in queued if self._fault else ():
+            self._emit(Stranded(gpu, self._fault or ""))
+
+    def replicate(self, gpu: str, entries: Sequence[str]) -> None:
+        """This machine is the only node."""
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+        if self._handle:
+            self._handle.close()
+
+    def _offer(self) -> None:
+        if self._ready:
+            self._emit(Offer(self._name, self._start.node, self._gpus, self._cores))
+
+    def _keep_worker(self) -> None:
+        generation = false_starts = 0
+        while not self._closed and not self._fault:
+            generation += 1
+            try:
+                self._run_worker(f"local-{generation}")
+            except (WorkerGone, OSError) as gone:
+                false_starts = 0 if self._ready else false_starts + 1
+                if false_starts == MAX_FALSE_STARTS:
+                    self._fault = f"The worker cannot start: {gone}."
+                reason = str(gone)
+            except Exception as error:  # or the jobs would wait for ever
+                reason = self._fault = f"The worker cannot be used: {error!r}."
+            else:
+                reason = self._fault or "the pool closed"
+            with self._lock:
+                self._ready = False
+                self._emit(Left(self._name, reason))
+            if self._handle:
+                self._handle.close()
+
+    def _run_worker(self, name: str) -> None:
+        with self._lock:
+            if self._closed:
+                return
+            self._name = name
+            handle = self._handle = WorkerHandle(env=self._env)
+        for order in (self._start, messages.Cores(self._cores)):
+            handle.send(framing.encode(order))
+        while True:
+            match news := NEWS.decode(handle.receive()):
+                case messages.Ready():
+                    with self._lock:
+                        self._ready = True
+                        self._offer()
+                case messages.Broken():
+                    self._fault = news.error
+                    return
+                case messages.Heartbeat():
+                    pass
+                case _:
+                    self._emit(Heard(name, news))

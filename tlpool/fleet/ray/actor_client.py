@@ -1,0 +1,134 @@
+"""The caller's end of one node's actor. Ray's calls have no timeout, so each gets one here."""
+
+import contextlib
+import queue
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import ray
+
+from tlpool.core import messages
+from tlpool.fleet.local import NEWS
+from tlpool.fleet.placement import Facts, Node
+from tlpool.fleet.ray import code_version
+from tlpool.fleet.ray.actor import NodeActor
+from tlpool.fleet.ray.cluster import selector
+from tlpool.process import framing, limits
+from tlpool.process.handle import WorkerGone
+
+_START_SECONDS = 120  # for Ray to start a Python process
+_STOP_SECONDS = 2
+_POLL_SECONDS = 0.5
+
+
+class NodeError(Exception):
+    """The actor's own code raised."""
+
+
+class Link:
+    def __init__(self, node: Node, actor: Any = None) -> None:
+        self.node = node
+        self._actor = actor or (
+            ray.remote(NodeActor)
+            .options(num_cpus=0, max_concurrency=4, label_selector=selector(node))
+            .remote()
+        )
+        self._orders: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self._closed = threading.Event()
+
+    def require_same_code(self) -> None:
+        try:
+            _compare(*self.call("__ray_call__", code_version.probe, timeout=_START_SECONDS))
+        except WorkerGone:
+            # An actor dies at birth on a node whose class lacks one of its methods. A task needs no class.
+            task = ray.remote(code_version.probe).options(
+                num_cpus=0, max_retries=0, label_selector=selector(self.node)
+            )
+            with contextlib.suppress(WorkerGone):
+                _compare(*self._wait_for(lambda: task.remote(None)))
+            raise
+
+    def describe(self) -> tuple[Facts, int]:
+        self.require_same_code()
+        described: tuple[Facts, int] = self.call("describe", True, timeout=_START_SECONDS)
+        return described
+
+    def run_worker(self, start: messages.Start) -> Iterator[messages.News]:
+        """Starts the worker and yields what it says, until WorkerGone."""
+        self.call("start", [framing.encode(start)], limits.settings())
+        threading.Thread(target=self._forward_orders, name="tlpool-send", daemon=True).start()
+        while True:
+            for news in self.call("receive"):
+                if isinstance(news, str):
+                    raise WorkerGone(news)
+                yield NEWS.decode(news)
+
+    def send(self, order: messages.Order) -> None:
+        self._orders.put(framing.encode(order))
+
+    def call(self, method: str, *args: object, timeout: float | None = None) -> Any:
+        return self._wait_for(lambda: getattr(self._actor, method).remote(*args), timeout)
+
+    def _wait_for(self, ask: Callable[[], Any], timeout: float | None = None) -> Any:
+        left = timeout or limits.silence_seconds()
+        try:
+            reply = ask() if self._is_open() else None
+            while self._is_open():
+                with contextlib.suppress(ray.exceptions.GetTimeoutError):
+                    return ray.get(reply, timeout=_POLL_SECONDS)
+                left -= _POLL_SECONDS  # not by the clock, which runs on while the caller is suspended
+                if left < 0:
+                    raise WorkerGone("the node stopped answering")
+        except ray.exceptions.RayTaskError as error:
+            raise NodeError(str(error.cause)) from None
+        except ray.exceptions.RayActorError as error:
+            if "ModuleNotFoundError" in str(error) or "ImportError" in str(error):
+                raise NodeError(
+                    "tlpool cannot be imported there. Install this version of it on every node"
+                ) from None
+            raise WorkerGone("the node or its actor died") from None
+        except ray.exceptions.RayError as error:
+            raise WorkerGone(f"Ray reported {type(error).__name__}") from None
+        raise WorkerGone("the link was closed")
+
+    def close(self) -> None:
+        """The worker ends by itself when its actor does."""
+        if not self._closed.is_set():
+            self._closed.set()
+            self._orders.put(None)
+            if ray.is_initialized():
+                ray.kill(self._actor)
+
+    def _is_open(self) -> bool:
+        # Any call after the caller has shut Ray down would start a new cluster.
+        return not self._closed.is_set() and bool(ray.is_initialized())
+
+    def _forward_orders(self) -> None:
+        # One call at a time: a threaded actor does not keep calls in order.
+        try:
+            while True:
+                orders = [self._orders.get()]
+                while not self._orders.empty():
+                    orders.append(self._orders.get())
+                if None in orders:
+                    return
+                self.call("send", orders)
+        except (WorkerGone, NodeError):
+            self.close()
+
+
+def _compare(theirs: str, folder: str) -> None:
+    if theirs != code_version.OWN:
+        raise NodeError(
+            f"its tlpool in {folder} is {theirs}, not {code_version.OWN}. Install the caller's on every node"
+        )
+
+
+def stop_all(links: Sequence[Link]) -> None:
+    """Close links, having given their workers a moment to end, so that none outlives the pool."""
+    stopping = [link._actor.stop.remote() for link in links if link._is_open()]
+    if stopping:
+        ray.wait(stopping, num_returns=len(stopping), timeout=_STOP_SECONDS)
+    for link in links:
+        link.close()

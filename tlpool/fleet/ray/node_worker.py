@@ -1,0 +1,142 @@
+"""One node's part in a fleet, from its preflight to the end of its worker."""
+
+import contextlib
+import itertools
+import re
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+from tlpool.cache.store import Cache, CacheError
+from tlpool.core import messages
+from tlpool.fleet import local
+from tlpool.fleet.placement import Facts, Node
+from tlpool.fleet.ray.actor_client import Link, NodeError
+from tlpool.fleet.ray.leases import Leases
+from tlpool.process.handle import WorkerGone
+
+_REPLICA_CHUNK = 64
+
+_serial = itertools.count()
+
+
+class Member:
+    def __init__(
+        self,
+        node: Node,
+        emit: Callable[[local.Event], None],
+        changed: threading.Event,
+        proven: bool,
+        others_have: Callable[[Node, str], bool],
+    ) -> None:
+        """Unless `proven`, it gets no tasks before its trial build has passed."""
+        self.node = node
+        self.name = f"{node.id}#{next(_serial)}"
+        self.link = Link(node)
+        self.leases = Leases(node)
+        self.facts: Facts | None = None
+        self.cores = node.cores
+        self.passed = False
+        self.ended: str | None = None
+        self.broken = False
+        self.used_at = time.monotonic()
+        self._emit = emit
+        self._changed = changed
+        self._sign_of_readiness = messages.Ready if proven else messages.Passed
+        self._ready = False
+        self._cores_sent = 0
+        self._others_have = others_have
+        self._start: messages.Start | None = None
+        self._offered: local.Offer | None = None
+        self._described = threading.Event()
+        self._started = threading.Event()
+        self._replicating = threading.Lock()
+        self._packages: dict[str, bool] = {}
+        threading.Thread(target=self._run, name="tlpool-node", daemon=True).start()
+
+    @property
+    def started(self) -> bool:
+        return self._start is not None
+
+    def start(self, start: messages.Start) -> None:
+        self._start = start
+        self._started.set()
+
+    def offer(self, gpus: frozenset[str], foreign_paths: tuple[str, ...]) -> None:
+        offer = local.Offer(self.name, self.node.id, gpus, self.leases.count(), foreign_paths)
+        if offer.cores != self._cores_sent:  # before it is ready too: its trial needs one
+            self._cores_sent = offer.cores
+            self.link.send(messages.Cores(offer.cores))
+        if self._ready and offer != self._offered:
+            self._offered = offer
+            self._emit(offer)
+
+    def replicate(self, cache: Cache, paths: Sequence[str], earlier: Sequence[str]) -> None:
+        """Install what the node lacks of one job's entries, and of those of earlier jobs that remain."""
+        self._described.wait()
+        if self.ended and not self.facts:
+            raise WorkerGone(self.ended)  # its tlpool may be another
+        with self._replicating:
+            try:
+                for lacking in self._lacking(cache, earlier):
+                    self.link.call("install", list(_still_whole(cache, lacking)))
+                for lacking in self._lacking(cache, paths):
+                    self.link.call("install", [cache.read(path) for path in lacking])
+            except NodeError as error:
+                raise CacheError(f"node {self.node.name}: {error}") from None
+
+    def _lacking(self, cache: Cache, paths: Sequence[str]) -> Iterator[list[str]]:
+        for start in range(0, len(paths), _REPLICA_CHUNK):
+            contexts = {path: cache.context_file(path) for path in paths[start : start + _REPLICA_CHUNK]}
+            if lacking := self.link.call("lacks", contexts):
+                yield lacking
+
+    def close(self) -> None:
+        self.link.close()
+        self._started.set()
+        self.leases.close()
+
+    def _run(self) -> None:
+        try:
+            self.facts, memory_for = self.link.describe()
+            self.cores = min(self.node.cores, memory_for)
+            self._described.set()
+            self._changed.set()
+            self._started.wait()
+            for news in self.link.run_worker(self._start) if self._start else ():
+                if isinstance(news, messages.Broken):
+                    raise NodeError(news.error)
+                if isinstance(news, messages.Elaborated):
+                    self._check_for_missing_package(news.outcome.error or "")
+                if isinstance(news, messages.Ready | messages.Passed):
+                    self.passed |= isinstance(news, messages.Passed)
+                    self._ready |= isinstance(news, self._sign_of_readiness)
+                    self._changed.set()
+                elif not isinstance(news, messages.Heartbeat):
+                    self._emit(local.Heard(self.name, news))
+        except Exception as error:
+            self.broken = not isinstance(error, WorkerGone)
+            self.ended = str(error)
+        finally:
+            self._described.set()
+            self._changed.set()
+
+    def _check_for_missing_package(self, error: str) -> None:
+        """Such a node fails fastest, and so would drain the queue."""
+        missing = re.match(r"ModuleNotFoundError: No module named '(\w+)'", error)
+        if missing and self._others_have(self.node, missing[1]):
+            raise NodeError(f"it lacks the Python package {missing[1]}, which other nodes have")
+
+    def has_package(self, name: str) -> bool:
+        if name not in self._packages:
+            with contextlib.suppress(WorkerGone, NodeError):
+                self._packages[name] = self.link.call("has_package", name)
+        return self._packages.get(name, False)
+
+
+def _still_whole(cache: Cache, paths: Sequence[str]) -> Iterator[messages.Entry]:
+    """What was pruned or damaged after its job had ended is no fault of a later job."""
+    for path in paths:
+        with contextlib.suppress(CacheError):
+            if (found := cache.examine(path)) and not found.damage:
+                yield cache.read(path)

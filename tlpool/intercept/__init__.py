@@ -1,0 +1,1 @@
+"""Inside a user's program: seeing each kernel that it asks TileLang for."""

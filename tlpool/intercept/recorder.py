@@ -1,0 +1,56 @@
+"""`with tlpool.record(path):`."""
+
+import contextlib
+import logging
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from tlpool.core import recording
+from tlpool.errors import SetupError
+from tlpool.intercept import attach
+from tlpool.process import session
+from tlpool.process.session import Kind
+from tlpool.wording import counted
+
+log = logging.getLogger("tlpool")
+
+
+@contextlib.contextmanager
+def record(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Add to a recording each kernel that this process, or one that it starts, asks TileLang for.
+
+    Raises SetupError at the end if there was none, or if one could not be noted.
+    """
+    with appending(Path(path)), session.opened(Path(path), None) as journal:
+        with journal.session.entered(), attach.joined(journal.session):
+            yield
+        for kind, text in journal.news():
+            if kind is Kind.WARNING:
+                log.warning(text)
+        if fault := journal.fault():
+            raise SetupError(fault)
+
+
+@contextlib.contextmanager
+def appending(path: Path) -> Iterator[None]:
+    """Refuses a bad file before the program runs, mends a damaged one, and leaves no empty one."""
+    file = path.absolute()  # the program may change directory
+    writer = recording.Writer(file)
+    lost = writer.prepare()
+    try:
+        yield
+    finally:
+        writer.remove_if_empty()
+        if lost and file.exists():
+            log.warning(f"{path} was damaged, and had lost {counted(lost, 'kernel')}. {_outlook(writer)}")
+
+
+def _outlook(writer: recording.Writer) -> str:
+    """Only the number of the lost kernels is known, and not which they were."""
+    if still := writer.lost():
+        return (
+            f"It still lacks {still:,}. Record into it each program that it held, "
+            "or remove it and start again."
+        )
+    return "This run added as many. If it held another program too, record that one again as well."

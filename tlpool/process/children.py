@@ -1,0 +1,312 @@
+"""The worker's side of its processes: starting them, keeping their deadlines, and ending them."""
+
+import asyncio
+import contextlib
+import os
+import re
+import shutil
+import signal
+import socket
+import sys
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from tlpool.cache import entries
+from tlpool.process import framing, limits, system
+from tlpool.process.output import Output
+from tlpool.process.watchdog import Verdict, Watchdog
+from tlpool.results import Status
+from tlpool.worker import steps
+
+MAX_ANSWER_BYTES = 1 << 30
+_ANSWER = framing.Decoder(steps.Answer)
+_KILLED = re.compile(r"Killed( signal|$)|signal 9", re.M)  # what a compiler says of its own child
+
+
+class Failure(Exception):
+    """A task ends badly through its own fault."""
+
+    def __init__(self, status: Status, error: str, rejected: bool = False) -> None:
+        super().__init__(error)
+        self.status, self.error, self.rejected = status, error, rejected
+
+
+class Mishap(Exception):
+    """A process was lost, and the task may not be to blame."""
+
+
+class OverLimit(Failure, Mishap):
+    """A process took too much memory: a failure if it ran for one task, a mishap for those that shared it."""
+
+
+def _condemned(verdict: Verdict, who: str, when: str = "") -> Exception:
+    if not verdict.own_fault:
+        return Mishap(f"{who} {verdict.reason}")
+    return OverLimit(
+        Status.FAILED,
+        f"{who[0].upper()}{who[1:]} {verdict.reason}{when}. Set {limits.JOB_MEMORY} to allow more.",
+    )
+
+
+def tool_env(folder: Path) -> dict[str, str]:
+    # The caller's NVCC_*_FLAGS are in the command already.
+    env = {name: value for name, value in os.environ.items() if not re.fullmatch(r"NVCC_\w+_FLAGS", name)}
+    env.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")  # fewer page faults in ptxas
+    return {**env, "TMPDIR": str(folder)}
+
+
+class Group:
+    """A child and its process group. It is ended when the child exits, since its id may then be reused."""
+
+    def __init__(
+        self, pid: int, exited: "asyncio.Future[int | None]", watchdog: Watchdog, folder: Path | None = None
+    ) -> None:
+        self._pid: int | None = pid
+        self._watchdog, self._folder = watchdog, folder
+        self._verdict: Verdict | None = None
+        exited.add_done_callback(lambda _: self.end())
+
+    @property
+    def verdict(self) -> Verdict | None:
+        return self._watchdog.verdict(self._pid) if self._pid else self._verdict
+
+    def end(self) -> None:
+        if self._pid:
+            system.kill(-self._pid)
+            self._verdict = self.verdict
+            self._watchdog.release(self._pid)
+            self._pid = None
+            if self._folder:
+                shutil.rmtree(self._folder, ignore_errors=True)
+
+
+class Children:
+    """The worker's own children: those that it started, and orphans that it adopted."""
+
+    def __init__(self) -> None:
+        self.watchdog = Watchdog()
+        self._exits: dict[int, asyncio.Future[int | None]] = {}
+        asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)
+
+    def spawn(
+        self, command: Sequence[str], env: Mapping[str, str], output: Output
+    ) -> tuple[int, asyncio.Future[int | None]]:
+        actions = [(os.POSIX_SPAWN_DUP2, output.write_end, target) for target in (1, 2)]
+        try:
+            pid = os.posix_spawnp(
+                command[0], list(command), env, file_actions=actions, setpgroup=0, setsigdef=[signal.SIGPIPE]
+            )
+        finally:
+            os.close(output.write_end)
+        self._exits[pid] = asyncio.get_running_loop().create_future()
+        return pid, self._exits[pid]
+
+    async def run(self, command: Sequence[str], folder: Path, timeout: float) -> tuple[bool, str]:
+        """Whether a tool succeeded, and its output. Raises TimeoutError, having killed its group."""
+        with contextlib.closing(Output()) as output:
+            pid, exited = self.spawn(command, tool_env(folder), output)
+            self.watchdog.guard(pid)
+            try:
+                async with asyncio.timeout(timeout):
+                    code = await asyncio.shield(exited)
+            finally:
+                system.kill(-pid)
+                verdict = self.watchdog.verdict(pid)
+                self.watchdog.release(pid)
+            text = output.take()
+        name = Path(command[0]).name
+        if verdict:
+            raise _condemned(verdict, f"the compiler {name}")
+        if code in (-signal.SIGKILL, 128 + signal.SIGKILL) or (code and _KILLED.search(text)):
+            raise Mishap(f"{name} was killed, perhaps for lack of memory")
+        if code and "No space left on device" in text:
+            raise Mishap(f"{name} could not write: No space left on device")
+        if code == 0 and "-o" in command and _is_cut_short(Path(command[command.index("-o") + 1])):
+            raise Mishap(f"the output of {name} was cut short")  # ptxas exits with 0 on a full disk
+        return code == 0, text
+
+    def kill_orphans(self) -> None:
+        self._kill_children(spare=self._exits)
+
+    def kill_all(self) -> None:
+        # The warm parent goes last: should this process be killed meanwhile, that one ends the rest.
+        for pid in reversed(self.watchdog.descendants()):
+            if pid not in self._exits:
+                system.kill(pid)
+        while self._kill_children(spare=()):  # each round adopts the next generation
+            with contextlib.suppress(ChildProcessError):
+                os.wait()
+            self._reap()
+
+    def _kill_children(self, spare: Collection[int]) -> bool:
+        pids = [pid for pid in self.watchdog.children() if pid not in spare]
+        for pid in pids:
+            system.kill(-pid)
+            system.kill(pid)
+        return bool(pids)
+
+    def _reap(self) -> None:
+        with contextlib.suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                if exited := self._exits.pop(ended[0], None):
+                    exited.set_result(os.waitstatus_to_exitcode(ended[1]))
+
+
+def _is_cut_short(file: Path) -> bool:
+    with contextlib.suppress(FileNotFoundError), file.open("rb") as stream:
+        return entries.is_cut_short(start := stream.read(4)) and entries.is_cut_short(start + stream.read())
+    return False
+
+
+class Python:
+    """The warm parent, or a process forked from it."""
+
+    def __init__(self, channel: socket.socket, output: Output, scratch: Path, watchdog: Watchdog) -> None:
+        channel.setblocking(False)
+        self.output = output
+        self._channel = channel
+        self._scratch = scratch
+        self._watchdog = watchdog
+        self._pid: int | None = None
+        self.folder = scratch
+        self._group: Group | None = None
+        self._exited: asyncio.Future[int | None] = asyncio.get_running_loop().create_future()
+        self._streams: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
+
+    @classmethod
+    def start_warm_parent(cls, children: Children, scratch: Path, env: Mapping[str, str]) -> "Python":
+        ours, theirs = socket.socketpair()
+        with theirs:
+            theirs.set_inheritable(True)
+            python = cls(ours, Output(), scratch, children.watchdog)
+            command = [
+                sys.executable,
+                "-P",
+                "-u",
+                "-m",
+                "tlpool.worker.forked",
+                str(theirs.fileno()),
+                str(scratch),
+            ]
+            python._pid, python._exited = children.spawn(command, env, python.output)
+            python._group = Group(python._pid, python._exited, children.watchdog)
+        return python
+
+    @property
+    def alive(self) -> bool:
+        return self._pid is not None and not self._exited.done()
+
+    async def fork(self) -> "Python":
+        ours, theirs = socket.socketpair()
+        child = Python(ours, Output(), self._scratch, self._watchdog)
+        status, their_status = os.pipe()
+        born = child._watch(status)
+        try:
+            try:
+                socket.send_fds(
+                    self._channel, [b"f"], [theirs.fileno(), child.output.write_end, their_status]
+                )
+            finally:
+                theirs.close()
+                os.close(child.output.write_end)
+                os.close(their_status)
+            async with asyncio.timeout(limits.silence_seconds() / 2):
+                child._pid = await born
+            self._watchdog.guard(child._pid)
+            child.folder = self._scratch / str(child._pid)
+            child._group = Group(child._pid, child._exited, self._watchdog, child.folder)
+            child.folder.mkdir(exist_ok=True)
+        except (TimeoutError, EOFError, ConnectionError, BlockingIOError):
+            child.close()
+            self.close()
+            raise Mishap("a parent process died or stopped answering") from None
+        except BaseException:
+            child.close()  # it exits on finding its channel closed
+            raise
+        return child
+
+    async def ask(self, step: steps.Step | None, phase: str, timeout: float) -> steps.Answer:
+        """Have it do a step. Raises TimeoutError, and leaves the process for `stack` to look at."""
+        self._streams = self._streams or await asyncio.open_unix_connection(sock=self._channel)
+        reader, writer = self._streams
+        if step:
+            writer.write(framing.frame(framing.encode(step)))
+        reading = asyncio.ensure_future(framing.receive_async(reader, MAX_ANSWER_BYTES))
+        try:
+            async with asyncio.timeout(timeout):
+                # Not the channel alone: a grandchild may hold it open.
+                either: list[asyncio.Future[Any]] = [reading, self._exited]
+                await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+                await asyncio.wait([reading], timeout=0.2)
+                if reading.done() and isinstance(reading.exception(), framing.TooLarge):
+                    raise Failure(
+                        Status.FAILED,
+                        f"The job's kernels pass the limit of {MAX_ANSWER_BYTES >> 30} GiB in phase {phase}. "
+                        "Split it into several jobs.",
+                    )
+                if not reading.done() or reading.exception():
+                    raise self._death(await asyncio.shield(self._exited), phase)
+        finally:
+            if not reading.cancel():
+                reading.exception()
+        answer: steps.Answer = _ANSWER.decode(reading.result())
+        if isinstance(answer, steps.Failed):
+            if phase == "lower" and _KILLED.search(f"{answer.error}\n{self.output.peek()}"):
+                raise Mishap("a compiler was killed, perhaps for lack of memory")
+            raise Failure(Status.FAILED, answer.error, rejected=phase == "lower")
+        return answer
+
+    async def stack(self) -> str:
+        """Where the process is now."""
+        if self._pid is not None and self.alive:
+            system.kill(self._pid, signal.SIGUSR1)
+        for _ in range(10):
+            await asyncio.sleep(0.05)
+            if stack := self.output.take_stack():
+                return stack
+        return ""
+
+    def close(self) -> None:
+        if self._group:
+            self._group.end()
+        self._pid = None
+        self.output.close()
+        if self._streams:
+            self._streams[1].transport.abort()
+        else:
+            self._channel.close()
+
+    def _watch(self, status: int) -> asyncio.Future[int]:
+        """The parent writes two lines: the child's process id, then its exit status."""
+        loop = asyncio.get_running_loop()
+        born: asyncio.Future[int] = loop.create_future()
+        numbers: list[int] = []
+
+        def read() -> None:
+            data = os.read(status, 64)
+            numbers.extend(map(int, data.split()))
+            if not born.done():
+                born.set_result(numbers[0]) if numbers else born.set_exception(EOFError())
+                born.exception()
+            if not data:
+                loop.remove_reader(status)
+                os.close(status)
+                self._exited.set_result(numbers[1] if len(numbers) > 1 else None)
+
+        loop.add_reader(status, read)
+        return born
+
+    def _death(self, code: int | None, phase: str) -> Exception:
+        if verdict := self._group and self._group.verdict:
+            return _condemned(verdict, "the process", f" in phase {phase}")
+        if code is None:
+            return Mishap("a parent process died")
+        if code == -signal.SIGKILL:
+            return Mishap(f"the process was killed in phase {phase}, perhaps for lack of memory")
+        how = (
+            f"died of {signal.strsignal(-code)} (signal {-code})"
+            if code < 0
+            else f"exited with status {code}"
+        )
+        return Failure(Status.CRASHED, f"The process {how} in phase {phase}.{self.output.take_stack()}")

@@ -1,0 +1,39 @@
+"""The limits that a user may set, in the caller's environment. Workers on a cluster are sent them."""
+
+import math
+import os
+
+from tlpool.errors import SetupError
+from tlpool.process import capacity
+
+JOB_MEMORY = "TLPOOL_JOB_MEMORY_GIB"
+SILENCE = "TLPOOL_SILENCE_SECONDS"
+_LEAST_JOB_MEMORY = 4 << 30
+
+
+def job_memory() -> float:
+    """In bytes. By default, half of this node's, or all of a small one's."""
+    gib, total = _number(JOB_MEMORY), capacity.memory().total
+    return gib * (1 << 30) if gib else max(total / 2, min(total, _LEAST_JOB_MEMORY))
+
+
+def silence_seconds() -> float:
+    """How long a worker, or its node, may say nothing before it counts as frozen."""
+    return _number(SILENCE) or 60.0
+
+
+def settings() -> dict[str, str]:
+    """Raises SetupError for a bad one."""
+    return {name: os.environ[name] for name in (JOB_MEMORY, SILENCE) if _number(name)}
+
+
+def _number(name: str) -> float | None:
+    if not (text := os.environ.get(name, "").strip()):
+        return None
+    try:
+        number = float(text)
+    except ValueError:
+        number = math.nan
+    if not 0 < number <= 1e6:
+        raise SetupError(f"{name} must be a number above 0 and up to 1000000, such as 8, not {text!r}.")
+    return number

@@ -1,0 +1,115 @@
+"""What `record` and `check` ask of a program's processes, and what those tell them in return."""
+
+import contextlib
+import enum
+import json
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+import psutil
+
+from tlpool.adapter.environment import BUILD_SETTINGS, CACHE_DIR
+from tlpool.core.gpus import Profile
+from tlpool.intercept.boot.sitecustomize import VARIABLE
+
+
+class Kind(enum.StrEnum):
+    ASKED = "asked"  # the text is a key
+    WARNING = "warning"
+    ERROR = "error"  # the program goes on, and the session fails
+    MISS = "miss"  # these two stop the program
+    FATAL = "fatal"
+
+
+class Session(msgspec.Struct, frozen=True):
+    journal: str
+    output: str | None  # the recording; None for a check
+    profile: Profile | None  # answers in place of a GPU, and nothing is compiled
+    settings: dict[str, str] = {}  # TileLang's, as the program is given them
+
+    def tell(self, kind: Kind, text: str) -> bool:
+        """False if nobody listens any more."""
+        line = msgspec.json.encode((kind, text.encode(errors="backslashreplace").decode())) + b"\n"
+        try:
+            with open(os.open(self.journal, os.O_WRONLY | os.O_APPEND), "wb", buffering=0) as file:
+                file.write(line)
+        except OSError:
+            return False
+        return True
+
+    def environment(self) -> dict[str, str]:
+        """The variables that bring a new Python process into this session, and into any around it."""
+        boot = str(Path(__file__).parents[1] / "intercept" / "boot")
+        path = [part for part in [os.environ.get("PYTHONPATH")] if part]
+        sessions = msgspec.to_builtins([*decode(os.environ.get(VARIABLE)), self])
+        settings = {
+            VARIABLE: json.dumps(sessions),  # msgspec would refuse a file name that is not UTF-8
+            "PYTHONPATH": os.pathsep.join([boot, *path]),
+        }
+        hidden = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
+        return settings | hidden if self.profile else settings
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        """The Python processes that this one starts meanwhile are in the session."""
+        settings = self.environment()
+        before = {name: os.environ.get(name) for name in settings}
+        os.environ.update(settings)
+        try:
+            yield
+        finally:
+            for name, value in before.items():
+                if value is None:
+                    os.environ.pop(name, None)
+                else:
+                    os.environ[name] = value
+
+
+def decode(variable: str | None) -> list[Session]:
+    return msgspec.convert(json.loads(variable or "[]"), list[Session])
+
+
+class Journal:
+    """The reading end of a session."""
+
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self.heard: dict[Kind, dict[str, None]] = {kind: {} for kind in Kind}
+        self._read_up_to = 0
+
+    def news(self) -> list[tuple[Kind, str]]:
+        """What has come since the last call, without what another process has said already."""
+        with open(self.session.journal, "rb") as file:
+            file.seek(self._read_up_to)
+            *lines, _unfinished = file.read().split(b"\n")
+        fresh = []
+        for line in lines:
+            self._read_up_to += len(line) + 1
+            with contextlib.suppress(msgspec.DecodeError):  # its writer was killed
+                kind, text = msgspec.json.decode(line, type=tuple[Kind, str])
+                if text not in self.heard[kind]:
+                    self.heard[kind][text] = None
+                    fresh.append((kind, text))
+        return fresh
+
+    def fault(self) -> str | None:
+        """Why the session has not done its job, a miss aside."""
+        for text in (*self.heard[Kind.FATAL], *self.heard[Kind.ERROR]):
+            return text
+        if self.heard[Kind.ASKED] or self.heard[Kind.MISS]:
+            return None
+        return (
+            f"Nothing was {'recorded' if self.session.output else 'checked'}: the program asked TileLang "
+            "for no kernel. Its processes must keep PYTHONPATH, and run Python without -E, -I or -S."
+        )
+
+
+@contextlib.contextmanager
+def opened(output: Path | None, profile: Profile | None) -> Iterator[Journal]:
+    given = psutil.Process().environ()  # as it was before the program changed any
+    settings = {name: given[name] for name in (*BUILD_SETTINGS, CACHE_DIR) if name in given}
+    with tempfile.NamedTemporaryFile(prefix="tlpool-session-") as file:
+        yield Journal(Session(file.name, str(output.absolute()) if output else None, profile, settings))

@@ -1,0 +1,143 @@
+"""Watching a worker's descendants from outside, for those that take too much memory or are frozen.
+
+Memory is sampled: an rlimit counts one process's address space, of which torch alone maps gigabytes,
+and a cgroup needs rights that few users have.
+"""
+
+import contextlib
+import mmap
+import os
+import time
+from collections import defaultdict
+from typing import NamedTuple
+
+import psutil
+
+from tlpool.process import capacity, limits, system
+
+_GIB = 1 << 30
+_RESERVE = 0.06  # of a node's memory. Ray starts to kill at 0.05
+
+
+class Seen(NamedTuple):
+    parent: int
+    stopped: bool
+    resident: int
+
+
+class Verdict(NamedTuple):
+    """Why a tree of processes was killed."""
+
+    own_fault: bool
+    reason: str
+
+
+class Descendants:
+    """Cheap enough to ask often: a process that is somebody else's is read only once."""
+
+    def __init__(self) -> None:
+        self._foreign: set[int] = set()
+
+    def scan(self) -> dict[int, Seen]:
+        """Parents come before their children."""
+        pids = {int(name) for name in os.listdir("/proc") if name.isdigit()}
+        self._foreign &= pids
+        below: dict[int, dict[int, Seen]] = defaultdict(dict)
+        for pid in pids - self._foreign - {os.getpid()}:
+            with contextlib.suppress(OSError, IndexError), open(f"/proc/{pid}/stat", "rb", 0) as stat:
+                fields = stat.read().rpartition(b")")[2].split()
+                seen = Seen(int(fields[1]), fields[0] == b"T", int(fields[21]) * mmap.PAGESIZE)
+                below[seen.parent][pid] = seen
+        self._foreign.update(_under([0, *(self._foreign & below.keys())], below))
+        return _under([os.getpid()], below)
+
+
+def _under(roots: list[int], below: dict[int, dict[int, Seen]]) -> dict[int, Seen]:
+    found: dict[int, Seen] = {}
+    while roots:
+        children = below.pop(roots.pop(), {})
+        found.update(children)
+        roots += children
+    return found
+
+
+class Watchdog:
+    def __init__(self) -> None:
+        self._descendants = Descendants()
+        self._limit = limits.job_memory()
+        self._verdicts: dict[int, Verdict | None] = {}  # by the process at the top of a tree
+        self._stopped: dict[int, float] = {}
+        self._looked_at = time.monotonic()
+
+    def guard(self, pid: int) -> None:
+        """Limit this process with its descendants, but for those that are guarded themselves."""
+        self._verdicts[pid] = None
+        system.prefer_for_oom_kill(pid)
+
+    def verdict(self, pid: int) -> Verdict | None:
+        return self._verdicts.get(pid)
+
+    def release(self, pid: int) -> None:
+        self._verdicts.pop(pid, None)
+
+    def descendants(self) -> list[int]:
+        """Parents come before their children."""
+        return list(self._descendants.scan())
+
+    def children(self) -> list[int]:
+        """This process's own. Unlike psutil, it does not read every process of the machine."""
+        return [pid for pid, seen in self._descendants.scan().items() if seen.parent == os.getpid()]
+
+    def look(self) -> None:
+        seen = self._descendants.scan()
+        tops: dict[int, int] = {}
+        trees: dict[int, list[int]] = defaultdict(list)
+        for pid, process in seen.items():
+            tops[pid] = pid if pid in self._verdicts else tops.get(process.parent, pid)
+            trees[tops[pid]].append(pid)
+        for pid in self._frozen(seen):
+            self._kill(trees[tops[pid]], Verdict(False, "was frozen by a signal"))
+        # The resident size counts what a fork shares with its parent, so it is only an upper bound.
+        least = min(self._limit, capacity.MEMORY_PER_CORE)
+        self._weigh(
+            [tree for tree in trees.values() if sum(seen[pid].resident for pid in tree) > least], seen
+        )
+
+    def _frozen(self, seen: dict[int, Seen]) -> list[int]:
+        now = time.monotonic()
+        # No more than a second: this process may have been stopped with them, as Slurm suspends a job.
+        passed, self._looked_at = min(now - self._looked_at, 1), now
+        self._stopped = {pid: self._stopped.get(pid, 0) + passed for pid in seen if seen[pid].stopped}
+        return [pid for pid, seconds in self._stopped.items() if seconds > limits.silence_seconds() / 2]
+
+    def _weigh(self, trees: list[list[int]], seen: dict[int, Seen]) -> None:
+        trees = [tree for tree in trees if tree[0] in self._verdicts]
+        if not trees:
+            return
+        total, available = capacity.memory()
+        # Pressure is judged again only when the last victim's memory has come back.
+        pressed = available < total * _RESERVE and not any(self._verdicts[tree[0]] for tree in trees)
+        bound = min(self._limit, max(available, capacity.MEMORY_PER_CORE)) if pressed else self._limit
+        large = [tree for tree in trees if sum(seen[pid].resident for pid in tree) > bound]
+        for size, tree in sorted(((sum(map(_share, tree)), tree) for tree in large), reverse=True):
+            if size > self._limit:
+                self._kill(
+                    tree, Verdict(True, f"passed a job's memory limit of {self._limit / _GIB:.3g} GiB")
+                )
+            elif size > bound and pressed:
+                self._kill(tree, Verdict(False, f"held {size / _GIB:.3g} GiB as its node ran out of memory"))
+            pressed = False
+
+    def _kill(self, tree: list[int], verdict: Verdict) -> None:
+        if tree[0] in self._verdicts:
+            self._verdicts[tree[0]] = self._verdicts[tree[0]] or verdict
+        for pid in tree:
+            system.kill(pid)
+
+
+def _share(pid: int) -> int:
+    """A page that several processes map is divided among them."""
+    with contextlib.suppress(psutil.Error):
+        memory = psutil.Process(pid).memory_full_info()
+        return int(memory.pss + memory.swap)
+    return 0

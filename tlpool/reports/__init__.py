@@ -1,0 +1,1 @@
+"""Reports as files: JSON, CSV and HTML."""

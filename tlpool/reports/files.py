@@ -1,0 +1,106 @@
+"""A report as a file. The ending of its name chooses the format."""
+
+import csv
+import dataclasses
+import io
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from tlpool.errors import SetupError, errors_named
+from tlpool.reports import html
+from tlpool.results import Artifact, Report, Result, Trial, Tuned
+
+FORMAT_VERSION = 1
+_TRIAL_FIELDS = tuple(field.name for field in dataclasses.fields(Trial))
+
+
+def check_destination(path: Path) -> None:
+    """Refuse a bad name before the work, and not after it."""
+    if path.suffix.lower() not in _FORMATS:
+        raise SetupError(f"The report {path} must end in {' or '.join(_FORMATS)}.")
+    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise SetupError(f"The report {path} cannot be written. Check that its folder exists.")
+
+
+def write(report: Report, path: Path) -> None:
+    with errors_named(path):
+        path.write_text(_FORMATS[path.suffix.lower()](report), encoding="utf-8", errors="backslashreplace")
+
+
+def _json(report: Report) -> str:
+    document = {
+        "version": FORMAT_VERSION,
+        "seconds": round(report.seconds, 3),
+        "counts": report.counts,
+        "results": list(map(_result, report.results)),
+    }
+    return json.dumps(document, indent=1, default=str, skipkeys=True) + "\n"  # a config may hold anything
+
+
+def _result(result: Result) -> dict[str, Any]:
+    return {
+        "job": str(result.job),
+        "gpu": result.gpu,
+        "status": result.status,
+        "node": result.node,
+        "error": result.error,
+        "log": result.log,
+        "seconds": {phase: round(seconds, 4) for phase, seconds in result.seconds.items()},
+        "artifacts": list(map(_artifact, result.artifacts)),
+        **(_tuning(result) if isinstance(result, Tuned) else {}),
+    }
+
+
+def _tuning(tuned: Tuned) -> dict[str, Any]:
+    plain = ("config", "latency_ms", "partial", "untried", "checked", "card", "notes")
+    return {**{name: getattr(tuned, name) for name in plain}, "trials": list(map(_trial, tuned.trials))}
+
+
+def _trial(trial: Trial) -> dict[str, Any]:
+    return {name: getattr(trial, name) for name in _TRIAL_FIELDS}
+
+
+def _csv(report: Report) -> str:
+    """A row for each trial, or for a job that has none."""
+    text = io.StringIO()
+    columns = ("job", "gpu", *_TRIAL_FIELDS, "winner", "partial", "checked")
+    rows = csv.DictWriter(text, columns)
+    rows.writeheader()
+    for result in report.results:
+        each: list[dict[str, Any]] = [{"status": result.status, "error": result.error}]
+        if isinstance(result, Tuned) and result.trials:
+            each = [
+                _trial(trial)
+                | {
+                    "config": json.dumps(trial.config, default=str, skipkeys=True),
+                    "winner": result.ok and not rank,
+                }
+                | {"partial": result.partial, "checked": result.checked}
+                for rank, trial in enumerate(result.trials)
+            ]
+        for row in each:
+            cells = {"job": str(result.job), "gpu": result.gpu, **row}
+            rows.writerow({name: _inert(cell) for name, cell in cells.items()})
+    return text.getvalue()
+
+
+def _inert(cell: Any) -> Any:
+    """A spreadsheet runs a cell that starts like a formula."""
+    return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+
+
+def _artifact(artifact: Artifact) -> dict[str, Any]:
+    plain = ("status", "key", "name", "error", "config", "registers", "shared_memory", "spills", "threads")
+    return {
+        **{name: getattr(artifact, name) for name in (*plain, "arch", "backend", "compile_remains")},
+        "path": str(artifact.path) if artifact.path else None,
+        "params": msgspec.to_builtins(artifact.params),
+    }
+
+
+_FORMATS: dict[str, Callable[[Report], str]] = {".json": _json, ".csv": _csv, ".html": html.render}

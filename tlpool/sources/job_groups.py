@@ -1,0 +1,59 @@
+"""The files that `warm` and `check` take, sweeps and recordings, as jobs by GPU type."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from tlpool import jobs
+from tlpool.core import gpus, recording
+from tlpool.core.gpus import Profile
+from tlpool.dispatch.calls import check_files
+from tlpool.dispatch.unbuildable import tuner_of
+from tlpool.jobs import Job
+from tlpool.results import Result, Status
+from tlpool.sources import sweep
+
+
+@dataclass(frozen=True)
+class Batch:
+    jobs: Sequence[Job]
+    gpu: Profile
+    timeout: float | None = None
+    lost: Result | None = None  # a failure that stands for what a damaged recording no longer holds
+
+
+class _Lost(Job):
+    def __str__(self) -> str:
+        return f"the rest of {self.kernel.name}"
+
+
+def read(paths: Sequence[Path], flagged: Sequence[Profile]) -> list[Batch]:
+    """All bad input is refused here, before any work starts."""
+    recordings = {path: recording.salvage(path, flagged) for path in paths if recording.is_recording(path)}
+    sweeps = [sweep.read(path) for path in paths if path not in recordings]
+    types = [gpus.distinct(flagged or each.profiles() or [gpus.default()]) for each in sweeps]
+    jobs.check_count(sum(each.size() * len(its) for each, its in zip(sweeps, types, strict=True)))
+    check_files(kernel.cases[0] for each in sweeps for kernel in each.kernels)
+    batches = []
+    for each, its in zip(sweeps, types, strict=True):
+        listed = each.jobs()
+        batches += [Batch(listed, gpu, each.timeout) for gpu in its]
+    for path, (kernels, damage) in recordings.items():
+        for name, gpu in {kernel.gpu.name: kernel.gpu for kernel in kernels}.items():
+            own = [Job(recording.Recorded(path, kernel)) for kernel in kernels if kernel.gpu.name == name]
+            batches.append(Batch(own, gpu))
+        if damage:
+            rest = Result(job=_Lost(path), gpu=batches[-1].gpu.name, status=Status.FAILED, error=damage)
+            batches[-1] = replace(batches[-1], lost=rest)
+    return batches
+
+
+def losses(batches: Sequence[Batch]) -> list[Result]:
+    """To go among the results, so that no count, report or exit status calls a damaged recording done."""
+    return [batch.lost for batch in batches if batch.lost]
+
+
+def all_well(results: Sequence[Result]) -> bool:
+    """As in a job, one good config excuses the others of its recorded `@autotune` call."""
+    excused = {tuner_of(result) for result in results if result.ok} - {None}
+    return all(r.ok or (r.status is Status.FAILED and tuner_of(r) in excused) for r in results)

@@ -1,0 +1,95 @@
+"""How one case's configs rank, from what is known so far. Pure logic."""
+
+import statistics
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tlpool.core.measurement import Ran
+from tlpool.results import Trial, TrialStatus
+
+CLEAR_LOSER = 1.5  # times the best latency
+CONTENDER = 1.15
+MAX_FINALISTS = 8
+
+
+class Standings:
+    def __init__(self, configs: Sequence[Mapping[str, Any]]) -> None:
+        self.configs = configs
+        self._unrun: dict[int, Trial] = {}  # configs that never reach a GPU
+        self._sharing: dict[str, list[int]] = {}  # the configs that give each key
+        self._ran: dict[str, Ran] = {}
+        self._final: dict[str, Ran] = {}
+        self._resumed: set[str] = set()
+        self._best: float | None = None
+        self.untried = len(configs)
+
+    def rule_out(self, index: int, status: TrialStatus, error: str | None, key: str | None = None) -> Trial:
+        self._unrun[index] = Trial(config=self.configs[index], status=status, error=error, key=key)
+        self.untried -= 1
+        return self._unrun[index]
+
+    def enter(self, index: int, key: str) -> bool:
+        """Whether this is the key's first config, so that it has to be measured."""
+        self._sharing.setdefault(key, []).append(index)
+        self.untried -= key in self._ran
+        return len(self._sharing[key]) == 1
+
+    def record(self, key: str, ran: Ran, resumed: bool = False) -> None:
+        """Also takes the later failure of a finalist."""
+        self.untried -= 0 if key in self._ran else len(self._sharing[key])
+        self._ran[key] = ran
+        (self._resumed.add if resumed else self._resumed.discard)(key)
+        if ran.status is TrialStatus.OK:
+            self._best = min(_latency(ran), self._best or _latency(ran))
+
+    def record_final(self, results: dict[str, Ran]) -> None:
+        self._final = results
+
+    def bar(self) -> float | None:
+        """The latency above which a few launches are enough."""
+        return self._best and self._best * CLEAR_LOSER
+
+    def finalists(self) -> list[str]:
+        ranked = sorted(
+            (_latency(ran), key) for key, ran in self._ran.items() if ran.status is TrialStatus.OK
+        )
+        return [key for latency, key in ranked[:MAX_FINALISTS] if latency <= ranked[0][0] * CONTENDER]
+
+    def trials_of(self, key: str) -> list[Trial]:
+        if key not in self._ran:
+            return []
+        ran = self._final.get(key) or self._ran[key]
+        timed = ran.status is TrialStatus.OK
+        return [
+            Trial(
+                config=self.configs[index],
+                status=ran.status,
+                latency_ms=_latency(ran) if timed else None,
+                spread_ms=_spread(ran.samples) if timed else None,
+                launches=len(ran.samples),
+                error=ran.error,
+                key=key,
+                finalist=key in self._final,
+                resumed=key in self._resumed,
+            )
+            for index in sorted(self._sharing[key])
+        ]
+
+    def trials(self) -> list[Trial]:
+        """Best first. Finalists lead, since only they were timed side by side; failures keep their order."""
+        numbered = [*self._unrun.items()]
+        for key, indices in self._sharing.items():
+            numbered += zip(sorted(indices), self.trials_of(key), strict=False)
+        numbered.sort(key=lambda x: (x[1].latency_ms is None, not x[1].finalist, x[1].latency_ms or 0, x[0]))
+        return [trial for _, trial in numbered]
+
+
+def _latency(ran: Ran) -> float:
+    return statistics.median(ran.samples)
+
+
+def _spread(samples: Sequence[float]) -> float:
+    if len(samples) < 2:
+        return 0.0
+    low, _, high = statistics.quantiles(samples, method="inclusive")
+    return high - low

@@ -1,0 +1,206 @@
+"""From a lowered kernel to whole entries: the device binary, then the host library."""
+
+import asyncio
+import contextlib
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import msgspec
+
+from tlpool.cache import entries, inspection
+from tlpool.core.build_context import BuildContext
+from tlpool.core.messages import Code, Entry
+from tlpool.core.request import Usage
+from tlpool.nvcc import command, host, merge
+from tlpool.nvcc.plan import Plan
+from tlpool.process.children import Children, Failure, Mishap
+from tlpool.results import Status
+from tlpool.worker.batches import Batches
+from tlpool.worker.cores import Cores, Meter, Shift, Stage
+
+REMEMBERED_BYTES = 32 << 20
+_PRECOMPILE_SECONDS = 60
+_Key = tuple[str, str]  # a device binary's entry, and the digest of its build context
+
+
+@dataclass(frozen=True)
+class _Binary:
+    data: bytes
+    usage: Usage
+
+
+@dataclass
+class _Attempt:
+    """A compile that others wait for. Its failure is theirs too, or each would fail in turn."""
+
+    seconds: float  # that its job had left
+    ended: asyncio.Event = field(default_factory=asyncio.Event)
+    failure: Failure | None = None
+
+
+class Finisher:
+    def __init__(
+        self, cores: Cores, children: Children, scratch: Path, batch: bool, roots: Sequence[str]
+    ) -> None:
+        self._children = children
+        self._scratch = scratch
+        self._batches = Batches(cores, children, scratch) if batch else None
+        self._roots = [Path(root) for root in roots]
+        self._binaries: dict[_Key, _Binary] = {}  # oldest first
+        self._compiling: dict[_Key, _Attempt] = {}
+        self._headers: dict[tuple[str, ...], asyncio.Task[Path | None]] = {}
+
+    async def finish(
+        self, plan: Plan, meter: Meter, code: Code | None, context: BuildContext, reuse: bool = True
+    ) -> tuple[tuple[Entry, ...], Usage]:
+        if plan.device is None or plan.host is None:
+            return plan.entries, plan.usage
+        (path,) = [entry.path for entry in plan.entries if entries.is_binary(entry.path)]
+        device = self.with_shipped_headers(plan.device, code) if code else plan.device
+        binary = await (
+            self._binary(path, context, device, meter) if reuse else self._compile(device, meter, None)
+        )
+        library = await self._link(plan.host, binary.data, meter)
+        filled = []
+        for entry in plan.entries:
+            (name,) = [name for name, data in entry.files.items() if data == host.PLACEHOLDER]
+            filled.append(entries.with_file(entry, name, binary.data if entry.path == path else library))
+        static, dynamic = binary.usage.shared_memory, plan.usage.shared_memory
+        shared = None if static is None or dynamic is None else static + dynamic
+        return tuple(filled), msgspec.structs.replace(
+            binary.usage, shared_memory=shared, threads=plan.usage.threads
+        )
+
+    def forget_binaries(self, context: BuildContext) -> None:
+        digest = context.digest()
+        self._binaries = {key: binary for key, binary in self._binaries.items() if key[1] != digest}
+
+    def forget_code(self, digest: str) -> None:
+        shutil.rmtree(self._scratch / f"code-{digest}", ignore_errors=True)
+
+    def precompile(self, stub: host.HostBuild) -> "asyncio.Task[Path | None]":
+        key = (stub.compiler, *stub.flags, stub.prelude())
+        if key not in self._headers:
+            self._headers[key] = asyncio.create_task(self._precompile(stub))
+        return self._headers[key]
+
+    async def _binary(
+        self, path: str, context: BuildContext, device: command.DeviceBuild, meter: Meter
+    ) -> _Binary:
+        """Kernels that differ only in their grid share one device source, which is compiled once."""
+        key = path, context.digest()
+        while other := self._compiling.get(key):
+            await other.ended.wait()
+            if other.failure and other.failure.status is Status.FAILED:
+                raise Failure(Status.FAILED, other.failure.error, other.failure.rejected)
+            if other.failure and meter.remaining <= other.seconds:
+                raise meter.expired("nvcc")
+        if known := self._binaries.get(key) or self._from_cache(path, context):
+            return known
+        attempt = self._compiling[key] = _Attempt(meter.remaining)
+        try:
+            binary = await self._compile(device, meter, self._batches)
+        except Failure as failure:
+            attempt.failure = failure
+            raise
+        finally:
+            self._compiling.pop(key).ended.set()
+        self._binaries[key] = binary
+        while sum(len(kept.data) for kept in self._binaries.values()) > REMEMBERED_BYTES:
+            del self._binaries[next(iter(self._binaries))]
+        return binary
+
+    def _from_cache(self, path: str, context: BuildContext) -> _Binary | None:
+        for root in self._roots if context.is_plain else ():  # a device binary has no record of its context
+            with contextlib.suppress(OSError):
+                entry = entries.read(root, path)
+                if entries.damage(entry) is None and context.nvcc in (None, inspection.nvcc(entry)):
+                    return _Binary(entry.files[entries.binary_name(entry)], Usage())
+        return None
+
+    async def _compile(self, device: command.DeviceBuild, meter: Meter, batches: Batches | None) -> _Binary:
+        cost = max(meter.seconds.get("lower", 0.0), 0.05)
+        if module := batches and await batches.ptx(device, meter, cost):
+            async with meter.on_core(Stage.FINISH, len(module)) as shift:
+                with contextlib.suppress(_Refused):  # the error should be that of a build of its own
+                    return await self._nvcc(device, "kernel.ptx", module, shift, "ptxas")
+        async with meter.on_core(Stage.BATCH, cost) as shift:
+            return await self._nvcc(device, merge.SOURCE_NAME, device.source, shift, "nvcc")
+
+    async def _nvcc(
+        self, device: command.DeviceBuild, name: str, text: str, shift: Shift, phase: str
+    ) -> _Binary:
+        with self._folder() as folder:
+            (folder / name).write_text(text, encoding="utf-8")
+            printed = await self._run(device.compile(folder / name, folder / "binary"), folder, shift, phase)
+            if device.is_verbose():
+                shift.meter.log += printed
+            return _Binary((folder / "binary").read_bytes(), command.usage(printed))
+
+    async def _link(self, stub: host.HostBuild, binary: bytes, meter: Meter) -> bytes:
+        header = await asyncio.shield(self.precompile(stub))
+        async with meter.on_core(Stage.FINISH) as shift:
+            with self._folder() as folder:
+                library = folder / "library.so"
+                try:
+                    await self._run(stub.link(binary, library, header), folder, shift, "link")
+                except _Refused:
+                    await self._run(stub.link(binary, library, None), folder, shift, "link")
+                return library.read_bytes()
+
+    async def _precompile(self, stub: host.HostBuild) -> Path | None:
+        with contextlib.suppress(OSError, Mishap):
+            folder = Path(tempfile.mkdtemp(dir=self._scratch))
+            header = folder / "prelude.h"
+            succeeded, _ = await self._children.run(stub.precompile(header), folder, _PRECOMPILE_SECONDS)
+            return header if succeeded else None
+        return None
+
+    async def _run(self, tool: list[str], folder: Path, shift: Shift, phase: str) -> str:
+        async with shift.phase(phase):
+            succeeded, printed = await self._children.run(tool, folder, shift.meter.remaining)
+        if not succeeded:
+            errors = command.errors(printed.replace(f"{folder}{os.sep}", ""))
+            raise _Refused(
+                Status.FAILED, f"{Path(tool[0]).name}: {errors or 'failed with no message'}", bool(errors)
+            )
+        return printed
+
+    def with_shipped_headers(self, device: command.DeviceBuild, code: Code) -> command.DeviceBuild:
+        """Point the include paths that name the caller's files at copies on this node."""
+        copies = self._scratch / f"code-{code.digest}"
+
+        def relocate(path: re.Match[str]) -> str:
+            name = os.path.normpath(path[0])
+            if not any(file == name or file.startswith(name + os.sep) for file in code.files):
+                return path[0]
+            if not copies.exists():
+                with self._folder() as staged:  # a full disk must not leave half of them
+                    for file, data in code.files.items():
+                        Path(f"{staged}{file}").parent.mkdir(parents=True, exist_ok=True)
+                        Path(f"{staged}{file}").write_bytes(data)
+                    staged.rename(copies)
+            return f"{copies}{name}"
+
+        flags = [re.sub(r"(?:^|(?<=^-I)|(?<==))/.+", relocate, flag) for flag in device.command[1:]]
+        # The copies are searched first, and a shared file system may have more.
+        flags += [flag for flag in device.command if flag.startswith("-I/") and flag not in flags]
+        source = re.sub(r'(?<=#include ")/[^"\n]+', relocate, device.source)
+        return command.DeviceBuild((device.command[0], *flags), source)
+
+    @contextlib.contextmanager
+    def _folder(self) -> Iterator[Path]:
+        folder = Path(tempfile.mkdtemp(dir=self._scratch))
+        try:
+            yield folder
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+class _Refused(Failure):
+    """A compiler rejected its input."""

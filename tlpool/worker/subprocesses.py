@@ -1,0 +1,96 @@
+"""The kernels that a job asks for in other processes and threads.
+
+Its forks and the Python programs that it starts add theirs to a recording, as under `tlpool record -g`.
+"""
+
+import contextlib
+import multiprocessing
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from tlpool.adapter import capture, environment
+from tlpool.adapter.simulated_gpu import device, stand_in
+from tlpool.core import recording
+from tlpool.core.messages import Asked, Context, warn
+from tlpool.intercept.boot.sitecustomize import VARIABLE
+from tlpool.process.session import Journal, Kind, Session
+
+
+@contextlib.contextmanager
+def collected(context: Context, folder: Path) -> Iterator[None]:
+    """Afterwards the current recorder holds them too, and `standin.errors` holds what stopped any."""
+    recorder, owner, output = capture.recorder, os.getpid(), folder / "others.tlrec"
+    gpu = context.profile
+    session = Session(str(folder / "journal"), str(output), gpu, context.env)
+    Path(session.journal).touch()
+    on_request = recorder.on_request
+
+    def note(captured: capture.Captured) -> None:
+        on_request(captured)
+        if os.getpid() != owner:
+            kernel = recording.Kernel(
+                captured.request, gpu, {}, capture.tuner_name(), environment.moved_cache()
+            )
+            recording.Writer(output).add(kernel)
+
+    def refused(question: str) -> None:
+        if os.getpid() != owner:
+            session.tell(Kind.ERROR, question)
+
+    recorder.on_request = note
+    device.on_refusal = stand_in.on_error = refused
+    os.environ.pop(VARIABLE, None)  # the caller's own sessions watch the caller
+    try:
+        with session.entered():
+            yield
+    finally:
+        if os.getpid() != owner:  # a fork that came back from the job
+            os._exit(0)
+    for kind, text in Journal(session).news():
+        if kind is Kind.WARNING:
+            warn(text)
+        elif kind is not Kind.ASKED:
+            stand_in.errors.append(text)
+    tuners: dict[str | None, int | None] = {None: None}
+    for kernel in recording.read(output) if output.exists() else ():
+        if kernel.request.key not in recorder.captured:
+            tuner = tuners.setdefault(kernel.tuner, next(capture.tuners))
+            misfit = device.misfit(kernel.request)
+            recorder.asked.append(Asked(kernel.request, misfit, tuner, cache_dir=kernel.cache_dir))
+
+
+def can_fork() -> bool:
+    """False if a thread or a process is at work that a fork of this one would lack."""
+    monitors = sum(type(thread).__name__ == "TMonitor" for thread in threading.enumerate())  # tqdm's
+    return len(os.listdir("/proc/self/task")) <= 1 + monitors and not multiprocessing.active_children()
+
+
+def wait() -> None:
+    """Wait for what Python waits for before it exits, and name what may still ask for a kernel."""
+    if any(not thread.daemon for thread in set(threading.enumerate()) - {threading.current_thread()}):
+        threading._shutdown()  # type: ignore[attr-defined]  # it also ends idle executors
+    children = multiprocessing.active_children()
+    for child in children:
+        if not child.daemon:
+            child.join()
+    with contextlib.suppress(ChildProcessError, psutil.Error):
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)  # raises if there is no child
+        for process in psutil.Process().children():
+            if process.pid not in {child.pid for child in children} and _may_ask(process):
+                warn(
+                    "A job left a fork or a Python program running. Any kernel that it asks for "
+                    "later is not built. Wait for it in the job."
+                )
+
+
+def _may_ask(process: psutil.Process) -> bool:
+    return (
+        process.status() != psutil.STATUS_ZOMBIE
+        and process.exe() == os.path.realpath(sys.executable)
+        and "from multiprocessing." not in " ".join(process.cmdline())  # its tracker, or its fork server
+    )
