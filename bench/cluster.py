@@ -73,7 +73,7 @@ def simulate(
         caller_free = max(caller_free, now) + time.process_time() - start
         for decision in decisions:
             finished += isinstance(decision, scheduler.Finish)
-            if isinstance(decision, scheduler.Run):
+            if isinstance(decision, scheduler.Assign):
                 at(caller_free + latency, "arrive", decision, "lower" if decision.key else "elaborate")
 
     tell_scheduler(0.0, lambda: None)
@@ -82,7 +82,7 @@ def simulate(
         if kind == "heard":
             change = {
                 "elaborate": (queue.elaborated, run.task, [f"{run.task}"]),
-                "lower": (queue.set_aside, run.task),
+                "lower": (queue.mark_waiting, run.task),
                 "finish": (queue.built, run.task),
             }[step]
             tell_scheduler(now, *change)

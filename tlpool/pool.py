@@ -17,10 +17,10 @@ from tlpool.core import gpus as profiles
 from tlpool.core.gpus import Profile
 from tlpool.dispatch import unbuildable
 from tlpool.dispatch.dispatcher import Dispatcher
-from tlpool.dispatch.executor import Intake, cancel_all, checked_timeout
+from tlpool.dispatch.executor import Executor, cancel_all, checked_timeout
 from tlpool.dispatch.job_state import JobFuture
 from tlpool.errors import SetupError
-from tlpool.fleet.local import Event, Fleet, LocalFleet
+from tlpool.fleet.local import Fleet, FleetEvent, LocalFleet
 from tlpool.jobs import MAX_JOBS, Job, check_count, not_a_job
 from tlpool.process import capacity, system
 from tlpool.results import Report, Result, Tuned
@@ -59,7 +59,7 @@ class Pool:
         cache.open()
         env = dict(os.environ)
 
-        def make_fleet(emit: Callable[[Event], None]) -> Fleet:
+        def make_fleet(emit: Callable[[FleetEvent], None]) -> Fleet:
             if not uses_cluster(address):
                 if replicate or wait or placement != "default":
                     raise SetupError("placement, wait and replicate need a cluster. Give its address.")
@@ -70,13 +70,15 @@ class Pool:
             cores = workers or environment.cpu_limit(None)
             return ClusterFleet(emit, cache, address, cores, batch, placement, wait)
 
-        self._intake = Intake(cache, Dispatcher(cache, make_fleet), timeout, env, is_named=bool(cache_dir))
+        self._executor = Executor(
+            cache, Dispatcher(cache, make_fleet), timeout, env, is_named=bool(cache_dir)
+        )
         atexit.register(self._abort)
         try:
             if replicate:
-                self._intake.dispatcher.replicate_results()
+                self._executor.dispatcher.replicate_results()
             for profile in self._gpus:
-                self._intake.admit(profile)
+                self._executor.admit(profile)
         except BaseException:
             self._abort()
             raise
@@ -85,7 +87,7 @@ class Pool:
         self, job: Job, gpu: Gpu | None = None, timeout: float | None = None, priority: int = 0
     ) -> Future[Result]:
         """Start one job. A higher priority goes first. `cancel()` also stops a running job."""
-        (future,) = self._intake.submit_each([job], self._one_type(gpu), timeout, priority)
+        (future,) = self._executor.submit_each([job], self._one_type(gpu), timeout, priority)
         return future
 
     def warm(
@@ -105,14 +107,14 @@ class Pool:
         futures: list[JobFuture] = []
         try:
             for profile in types:
-                for future in self._intake.submit_each(listed, profile, timeout, priority):
+                for future in self._executor.submit_each(listed, profile, timeout, priority):
                     futures.append(future)
             concurrent.futures.wait(futures, return_when=concurrent.futures.FIRST_EXCEPTION)
             for future in futures:
                 if future.done():
                     future.outcome()  # raises a set-up error now, and not after the rest
             results = [future.outcome() for future in futures]
-            unbuildable.note(self._intake.cache, results)
+            unbuildable.note(self._executor.cache, results)
             return Report(results, time.monotonic() - started)
         except BaseException:
             cancel_all(futures)
@@ -140,15 +142,15 @@ class Pool:
         """
         from tlpool.tune import spec, tuning
 
-        wanted = spec.Search.checked(job, configs, reference, inputs, rtol, atol)
+        wanted = spec.TuneSpec.checked(job, configs, reference, inputs, rtol, atol)
         limits = spec.Limits(budget, fresh, timeout, trial_timeout)
-        (tuned,) = tuning.Tuning(self._intake, self._one_type(gpu), [wanted], limits).run()
+        (tuned,) = tuning.Tuning(self._executor, self._one_type(gpu), [wanted], limits).run()
         return tuned
 
     def close(self, cancel: bool = False) -> None:
         """Wait for the jobs, or cancel them, and stop the workers."""
         try:
-            self._intake.close(cancel)
+            self._executor.close(cancel)
         finally:
             atexit.unregister(self._abort)
 
@@ -164,13 +166,13 @@ class Pool:
         return self._gpus[0] if gpu is None else _resolve_all([gpu])[0]
 
     def _abort(self) -> None:
-        if os.getpid() == self._intake.pid:
+        if os.getpid() == self._executor.pid:
             self.close(cancel=True)
 
 
-def intake_of(pool: Pool) -> Intake:
+def executor_of(pool: Pool) -> Executor:
     """For the rest of the package. A member of `Pool` would be public."""
-    return pool._intake
+    return pool._executor
 
 
 def scratch_cache() -> tempfile.TemporaryDirectory[str]:

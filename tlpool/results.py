@@ -189,23 +189,23 @@ def _failure_line(result: Result) -> str:
     return f"{result.job} for {result.gpu}: {result.status}: {headline(result.error)}"
 
 
-class Failure(NamedTuple):
+class FailureRow(NamedTuple):
     """A job that was not built, or one bad config of a job that was."""
 
     label: str
     error: str
 
 
-def failures_by_cause(results: Sequence[Result]) -> dict[str, list[Failure]]:
+def failures_by_cause(results: Sequence[Result]) -> dict[str, list[FailureRow]]:
     """The commonest cause comes first."""
-    groups: dict[str, list[Failure]] = {}
+    groups: dict[str, list[FailureRow]] = {}
     for result in results:
         if isinstance(result, Tuned) and result.trials:
             for trial in result.trials:
                 if trial.status is not TrialStatus.OK:
                     label = f"{result.job} for {result.gpu}, config {config_text(trial.config)}"
                     cause = f"{trial.status}: {headline(trial.error)}"
-                    groups.setdefault(cause, []).append(Failure(label, trial.error or ""))
+                    groups.setdefault(cause, []).append(FailureRow(label, trial.error or ""))
             continue
         bad: Sequence[Result | Artifact] = (
             [a for a in result.artifacts if not a.ok] if result.ok else [result]
@@ -213,6 +213,6 @@ def failures_by_cause(results: Sequence[Result]) -> dict[str, list[Failure]]:
         for item in bad:
             if item.status is not Status.CANCELLED:
                 config = f", config {item.config}" if isinstance(item, Artifact) else ""
-                failure = Failure(f"{result.job} for {result.gpu}{config}", item.error or "")
+                failure = FailureRow(f"{result.job} for {result.gpu}{config}", item.error or "")
                 groups.setdefault(f"{item.status}: {headline(item.error)}", []).append(failure)
     return dict(sorted(groups.items(), key=lambda group: -len(group[1])))

@@ -38,7 +38,7 @@ def plan(seed: int, count: int, rounds: int, ray: bool, names: list[str]) -> lis
     ]
     for kind in sorted(deck[:count], key=lambda kind: (not kind.needs_ray, kind.weight)):
         able = [each for each in planned if each["ray"] or not kind.needs_ray]
-        # A fault costs about twice as much on Ray, where each loss is followed by a trial build.
+        # A fault costs about twice as much on Ray, where each loss is followed by a self-test.
         min(able, key=lambda each: (len(each["faults"]) + 1) * (1 + each["ray"]))["faults"].append(kind.name)
     for each in planned:
         chance.shuffle(each["faults"])

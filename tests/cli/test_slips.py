@@ -41,7 +41,11 @@ def test_python_or_a_command_in_the_wrong_place_is_shown_its_place(tmp_path, wor
     ],
 )
 def test_a_file_of_another_kind_is_called_what_it_is(tmp_path, words, advice):
-    for file in (caches.SAMPLES / "v1.tlpack", caches.RECORDING, stock.ROOT / "tlpool/core/profiles/h100.toml"):
+    for file in (
+        caches.SAMPLES / "v1.tlpack",
+        caches.RECORDING,
+        stock.ROOT / "tlpool/core/profiles/h100.toml",
+    ):
         shutil.copy(file, tmp_path)
     for name in ("r.json", "r.csv", "r.html"):
         files.write(tlpool.Report([]), tmp_path / name)

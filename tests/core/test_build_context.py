@@ -10,7 +10,7 @@ from tlpool import Job
 from tlpool.cache import inspection
 from tlpool.cache.store import Cache, CacheError
 from tlpool.core.build_context import BuildContext
-from tlpool.core.measurement import Card, Ran
+from tlpool.core.measurement import Card, Measurement
 from tlpool.core.messages import Entry
 from tlpool.results import TrialStatus
 from tlpool.tune.saved_trials import SavedTrials
@@ -115,5 +115,5 @@ def test_a_trial_of_another_binary_is_not_resumed(cache):
         return SavedTrials(Cache([cache]), Card("H100", "sm_90a", "580", "node"), "", 30, {"key": context})
 
     cache.mkdir()
-    saved(b"old").write({"key": Ran(TrialStatus.OK, None, (1.0,))})
+    saved(b"old").write({"key": Measurement(TrialStatus.OK, None, (1.0,))})
     assert saved(b"old").read(["key"]) and not saved(b"new").read(["key"])

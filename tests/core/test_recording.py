@@ -21,7 +21,7 @@ KERNELS = recording.read(SAMPLE)
 
 
 def written(path, kernels):
-    writer = recording.Writer(path)
+    writer = recording.RecordingWriter(path)
     for kernel in kernels:
         writer.add(kernel)
     return path
@@ -79,7 +79,7 @@ def test_recording_the_program_again_mends_its_recording(tmp_path_factory, at, c
     path = tmp_path_factory.getbasetemp() / "mended.tlrec"
     path.write_bytes(DATA[:at] if cut else DATA[:at] + bytes([DATA[at] ^ 1]) + DATA[at + 1 :])
     assert sorted(recording.read(recorded(path, KERNELS)), key=KERNELS.index) == KERNELS
-    assert recording.Writer(path).prepare() == 0
+    assert recording.RecordingWriter(path).prepare() == 0
 
 
 def test_a_run_that_does_not_make_up_for_the_loss_leaves_the_recording_damaged(tmp_path, caplog):

@@ -4,7 +4,7 @@ from collections import Counter
 import pytest
 
 from tlpool.dispatch import scheduler
-from tlpool.dispatch.scheduler import Drop, Finish, GiveUp, Run, Scheduler, Stop
+from tlpool.dispatch.scheduler import Assign, Drop, Finish, GiveUp, Scheduler, Stop
 
 GPUS = ("H100", "A100", "L4")
 
@@ -62,7 +62,7 @@ class World:
                     run.task, [key for key in self.jobs[run.task][1] if key not in self.cached]
                 )
             elif self.random.random() < 0.3:
-                self.scheduler.set_aside(run.task)
+                self.scheduler.mark_waiting(run.task)
                 self.running[run.task] = run
             else:
                 self.scheduler.delivered(run.task)
@@ -81,7 +81,7 @@ class World:
 
     def check(self, decision):
         match decision:
-            case Run(worker, task, key):
+            case Assign(worker, task, key):
                 assert (key.partition("/")[0] if key else self.jobs[task][0]) in self.workers[worker]
                 assert task not in self.running
                 live = [*(run.key for run in self.running.values()), *self.publishing.values()]
@@ -145,7 +145,7 @@ class Clockwork:
         while decisions := self.queue.decide():
             for decision in decisions:
                 match decision:
-                    case Run(worker, task):
+                    case Assign(worker, task):
                         self.held[worker].append(decision)
                     case GiveUp(task):
                         self.given_up.append(task)
@@ -233,7 +233,7 @@ def test_one_worker_drains_for_a_suspect_and_the_others_go_on():
 
 
 def runs(decisions):
-    return [decision for decision in decisions if isinstance(decision, Run)]
+    return [decision for decision in decisions if isinstance(decision, Assign)]
 
 
 def test_higher_priority_goes_first_and_a_worker_holds_a_bounded_window():
@@ -242,7 +242,7 @@ def test_higher_priority_goes_first_and_a_worker_holds_a_bounded_window():
         queue.submit(job, "H100", priority=job // 9)
     queue.set_worker("w", ["H100"], 1)
     assert [run.task for run in queue.decide()] == [9, *range(scheduler.WINDOW - 1)]
-    queue.set_aside(9)
+    queue.mark_waiting(9)
     assert not queue.decide(feed=False)
     assert len(queue.decide()) == 1
 

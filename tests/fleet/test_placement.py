@@ -4,8 +4,8 @@ import pytest
 from tlpool.adapter.toolchain import Toolchain
 from tlpool.core import gpus
 from tlpool.fleet import placement
-from tlpool.fleet.eligibility import Vetting
-from tlpool.fleet.placement import Bidder, Facts, Node
+from tlpool.fleet.eligibility import Eligibility
+from tlpool.fleet.placement import Node, NodeFacts, NodeLoad
 
 H100 = gpus.resolve("H100")
 TYPED, SPARE, FOREIGN = (
@@ -16,14 +16,14 @@ TYPED, SPARE, FOREIGN = (
 
 
 def facts(nvcc="13.0.88", glibc="2.36", machine="x86_64", card=None, libraries=()):
-    return Facts(Toolchain("0.1.16", nvcc, machine, glibc), card, libraries)
+    return NodeFacts(Toolchain("0.1.16", nvcc, machine, glibc), card, libraries)
 
 
 def vetted(known, caller=None, policy="default"):
     warnings = []
-    vetting = Vetting(policy, caller or facts(), warnings.append)
-    vetting.facts.update(known)
-    return vetting, vetting.candidates(H100, list(known)), warnings
+    eligibility = Eligibility(policy, caller or facts(), warnings.append)
+    eligibility.facts.update(known)
+    return eligibility, eligibility.candidates(H100, list(known)), warnings
 
 
 @pytest.mark.parametrize(
@@ -71,10 +71,10 @@ def test_builders_must_agree_even_if_the_caller_has_no_nvcc():
 
 
 def test_the_first_node_of_the_type_takes_the_standard_from_the_caller():
-    vetting, used, warnings = vetted({SPARE: facts()})
+    eligibility, used, warnings = vetted({SPARE: facts()})
     assert used == [SPARE]
-    vetting.facts[TYPED] = facts("13.5.1")
-    assert vetting.candidates(H100, [SPARE, TYPED]) == [TYPED]
+    eligibility.facts[TYPED] = facts("13.5.1")
+    assert eligibility.candidates(H100, [SPARE, TYPED]) == [TYPED]
     assert "Warm again" in warnings[0]
 
 
@@ -85,22 +85,22 @@ def test_a_card_that_differs_from_its_profile_is_reported_and_still_used():
 
 
 def test_library_paths_that_differ_from_the_standard_are_foreign():
-    vetting, _, _ = vetted({TYPED: facts(libraries=("/a", "/b")), SPARE: facts(libraries=("/a", "/c"))})
-    assert vetting.foreign_paths(SPARE, [H100]) == ("/c",)
+    eligibility, _, _ = vetted({TYPED: facts(libraries=("/a", "/b")), SPARE: facts(libraries=("/a", "/c"))})
+    assert eligibility.foreign_paths(SPARE, [H100]) == ("/c",)
 
 
 @pytest.mark.parametrize(
     ("bidders", "queued", "limit", "wants"),
     [
-        ([Bidder(["a"], 4, 0, 4)] * 3, {"a": 5}, None, [4, 1, 0]),
-        ([Bidder(["a"], 4, 0, 4)] * 3, {"a": 99}, 6, [4, 2, 0]),
-        ([Bidder(["a"], 4, 0, 0), Bidder(["a"], 4, 0, 4)], {"a": 2}, None, [2, 2]),
-        ([Bidder(["a"], 4, 0, 4), Bidder(["a", "b"], 4, 0, 4)], {"b": 9}, None, [0, 4]),
-        ([Bidder(["a"], 4, 9, 4), Bidder(["a"], 4, 1, 4)], {}, 4, [3, 1]),
+        ([NodeLoad(["a"], 4, 0, 4)] * 3, {"a": 5}, None, [4, 1, 0]),
+        ([NodeLoad(["a"], 4, 0, 4)] * 3, {"a": 99}, 6, [4, 2, 0]),
+        ([NodeLoad(["a"], 4, 0, 0), NodeLoad(["a"], 4, 0, 4)], {"a": 2}, None, [2, 2]),
+        ([NodeLoad(["a"], 4, 0, 4), NodeLoad(["a", "b"], 4, 0, 4)], {"b": 9}, None, [0, 4]),
+        ([NodeLoad(["a"], 4, 9, 4), NodeLoad(["a"], 4, 1, 4)], {}, 4, [3, 1]),
     ],
 )
-def test_cores_follow_the_queues(bidders, queued, limit, wants):
-    assert placement.share_cores(bidders, queued, limit) == wants
+def test_cores_follow_the_queues(nodes, queued, limit, wants):
+    assert placement.share_cores(nodes, queued, limit) == wants
 
 
 def test_a_node_with_no_hipcc_is_left_out_for_hip():

@@ -16,8 +16,8 @@ import pytest
 
 from tests.support import processes
 from tlpool.process import capacity, framing, limits, system, watchdog
-from tlpool.process.children import Children, Mishap
-from tlpool.worker.disk_space import Room
+from tlpool.process.children import Children, RetryableError
+from tlpool.worker.disk_space import DiskSpace
 
 MIB = 1 << 20
 
@@ -30,8 +30,8 @@ def run_tool(folder, *command):
 
 
 @pytest.mark.parametrize("size", [0, 2, 100, 5000])
-def test_a_compilers_output_that_is_cut_short_is_a_mishap(tmp_path, size):
-    with pytest.raises(Mishap, match="cut short"):
+def test_a_compilers_output_that_is_cut_short_is_a_error(tmp_path, size):
+    with pytest.raises(RetryableError, match="cut short"):
         run_tool(tmp_path, "sh", "-c", f'head -c {size} /bin/sh > "$1"', "-o", tmp_path / "out")
     assert run_tool(tmp_path, "sh", "-c", 'cat /bin/sh > "$1"', "-o", tmp_path / "out") == (True, "")
 
@@ -88,7 +88,7 @@ def test_a_disk_that_was_full_explains_any_error_and_is_waited_for_once(tmp_path
     disk = types.SimpleNamespace(f_blocks=1 << 40, f_bavail=1 << 30, f_frsize=1, f_files=0, f_favail=0)
     monkeypatch.setattr(os, "statvfs", lambda _: disk)
     monkeypatch.setenv("TLPOOL_SILENCE_SECONDS", "0.1")
-    room, error = Room(tmp_path), "when writing output: No such file or directory"  # as gcc puts it
+    room, error = DiskSpace(tmp_path), "when writing output: No such file or directory"  # as gcc puts it
     assert not room.explains(error, since=0)
     disk.f_bavail = 0
     assert not asyncio.run(room.wait())
@@ -102,8 +102,8 @@ def test_a_disk_that_was_full_explains_any_error_and_is_waited_for_once(tmp_path
 def test_a_small_disk_is_not_full_and_a_small_node_gives_a_job_all_its_memory(tmp_path, monkeypatch):
     disk = types.SimpleNamespace(f_blocks=64, f_bavail=40, f_frsize=MIB, f_files=200, f_favail=100)
     monkeypatch.setattr(os, "statvfs", lambda _: disk)
-    assert not Room(tmp_path).explains("ValueError: the input was cut short", since=0)
-    assert Room(tmp_path).explains("the output of nvcc was cut short", since=0)
+    assert not DiskSpace(tmp_path).explains("ValueError: the input was cut short", since=0)
+    assert DiskSpace(tmp_path).explains("the output of nvcc was cut short", since=0)
     for total, limit in ((2000, 2000), (6000, 4096), (20000, 10000)):
         monkeypatch.setattr(capacity, "memory", lambda total=total: capacity.Memory(total * MIB, 0))
         assert limits.job_memory() == limit * MIB
@@ -113,7 +113,7 @@ def test_a_disk_that_fills_again_much_later_is_waited_for_anew(tmp_path, monkeyp
     disk = types.SimpleNamespace(f_blocks=1 << 40, f_bavail=0, f_frsize=1, f_files=0, f_favail=0)
     monkeypatch.setattr(os, "statvfs", lambda _: disk)
     monkeypatch.setenv("TLPOOL_SILENCE_SECONDS", "0.1")
-    room = Room(tmp_path)
+    room = DiskSpace(tmp_path)
 
     async def two_spells():
         first = await room.wait()

@@ -9,15 +9,15 @@ import pytest
 from tlpool.core import gpus
 from tlpool.core.measurement import Card
 from tlpool.core.messages import Context
-from tlpool.fleet.gpu_connection import LocalLine
+from tlpool.fleet.gpu_connection import LocalGpuConnection
 from tlpool.process.handle import WorkerGone
-from tlpool.tune.gpu_pool import Crew
-from tlpool.tune.gpu_runner import Station
+from tlpool.tune.gpu_pool import GpuPool
+from tlpool.tune.gpu_runner import GpuRunner
 
 MODEL = "NVIDIA H100 80GB HBM3"
 
 
-def station(*cards):
+def runner(*cards):
     """Each opening gives the next card, until there is none."""
     left = list(cards)
 
@@ -26,31 +26,31 @@ def station(*cards):
             raise WorkerGone("the node died")
         return left.pop(0)
 
-    return SimpleNamespace(open=open_, line=SimpleNamespace(close=lambda: None))
+    return SimpleNamespace(open=open_, connection=SimpleNamespace(close=lambda: None))
 
 
 def card(model=MODEL, driver="580"):
     return Card(model, "sm_90a", driver, "node")
 
 
-def heard(stations, works, count):
+def heard(runners, works, count):
     events, said = queue.SimpleQueue(), []
-    crew = Crew(stations, gpus.resolve("H100"), events.put, said.append)
+    gpu_pool = GpuPool(runners, gpus.resolve("H100"), events.put, said.append)
     for work in works:
-        crew.give(0, work, said.append, lambda reason: reason)
-    crew.start()
+        gpu_pool.give(0, work, said.append, lambda reason: reason)
+    gpu_pool.start()
     while len(said) < count:
         events.get(timeout=60)()
-    crew.close()
+    gpu_pool.close()
     return said
 
 
-def kills_its_gpu(station):
+def kills_its_gpu(runner):
     raise WorkerGone("the worker died")
 
 
 def test_a_task_that_keeps_losing_its_gpu_costs_only_itself():
-    lost, other = heard([station(card(), card(), card())], [kills_its_gpu, lambda _: "timed"], 2)
+    lost, other = heard([runner(card(), card(), card())], [kills_its_gpu, lambda _: "timed"], 2)
     assert "lost each time" in lost and other == "timed"
 
 
@@ -63,7 +63,7 @@ def test_a_task_that_keeps_losing_its_gpu_costs_only_itself():
     ],
 )
 def test_when_no_gpu_is_left_the_sweep_is_told_why(cards, words):
-    (reason,) = heard([station(*cards)], [kills_its_gpu], 1)
+    (reason,) = heard([runner(*cards)], [kills_its_gpu], 1)
     assert reason.startswith("No GPU is left") and words in reason
 
 
@@ -71,7 +71,7 @@ def test_a_gpu_process_that_cannot_import_torch_says_so(tmp_path, monkeypatch):
     (tmp_path / "tilelang.py").write_text("raise ImportError('no libcudart')")
     (tmp_path / "torch.py").write_text("raise ImportError('no libcudart')")
     monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
-    line = LocalLine("")
+    connection = LocalGpuConnection("")
     with pytest.raises(WorkerGone, match="cannot start: ImportError: no libcudart"):
-        Station(line, Context(gpus.resolve("cpu"), {}), None, 60, 60).open()
-    line.close()
+        GpuRunner(connection, Context(gpus.resolve("cpu"), {}), None, 60, 60).open()
+    connection.close()

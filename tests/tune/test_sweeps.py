@@ -12,8 +12,8 @@ import tlpool
 from tests.support import caches, loopback, stock
 from tlpool import Job, Tensor
 from tlpool.core import gpus
-from tlpool.pool import intake_of
-from tlpool.tune.spec import Limits, Search
+from tlpool.pool import executor_of
+from tlpool.tune.spec import Limits, TuneSpec
 from tlpool.tune.tuning import Tuning
 
 pytestmark = pytest.mark.slow
@@ -45,7 +45,7 @@ def job(name, *args, **kwargs):
 
 
 def search(job, configs=None, reference=None, inputs=None):
-    return Search.checked(job, configs, reference, inputs, None, None)
+    return TuneSpec.checked(job, configs, reference, inputs, None, None)
 
 
 def statuses(tuned, configs):
@@ -80,7 +80,7 @@ def ran(tmp_path_factory):
     def sweep(name, cases, **limits):
         log.write_text("")
         tuning = Tuning(
-            intake_of(pool), gpus.resolve("cpu"), list(cases.values()), Limits(trial_timeout=4, **limits)
+            executor_of(pool), gpus.resolve("cpu"), list(cases.values()), Limits(trial_timeout=4, **limits)
         )
         results.update(zip(cases, tuning.run(), strict=True))
         launches[name] = Counter(map(int, log.read_text().split()))
@@ -115,7 +115,7 @@ def ran(tmp_path_factory):
         log.write_text("")
         pool.warm([job("tuned_slowly", 64, work=100)])
         slow = [search(job("tuned_slowly", 64))]
-        tuning = Tuning(intake_of(pool), gpus.resolve("cpu"), slow, Limits(budget=900), spend_the_budget)
+        tuning = Tuning(executor_of(pool), gpus.resolve("cpu"), slow, Limits(budget=900), spend_the_budget)
         (results["partial"],) = tuning.run()
         results["no time"] = pool.tune(job("double", 256), CONFIGS, budget=0.01)
     return SimpleNamespace(cache=cache, results=results, launches=launches)

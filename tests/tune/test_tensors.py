@@ -16,8 +16,8 @@ import pytest, tilelang, tlpool, torch, tunable
 from tilelang.autotuner import set_autotune_inputs
 from tlpool import Job
 from tlpool.core import gpus
-from tlpool.pool import intake_of
-from tlpool.tune.search import Limits, Search
+from tlpool.pool import executor_of
+from tlpool.tune.spec import Limits, TuneSpec
 from tlpool.tune.tuning import Tuning
 
 a, weights = torch.arange(70.0)[6:], torch.nn.Linear(64, 64, bias=False)
@@ -44,7 +44,7 @@ def mixes(x):
     return tunable.tuned(64)
 
 def search(job, configs=CONFIGS, reference=lambda x: doubled, inputs=None):
-    return Search.checked(job, configs, reference, inputs, None, None)
+    return TuneSpec.checked(job, configs, reference, inputs, None, None)
 
 cases = {
     "supplier": search(PLAIN, inputs=lambda params: [a]),
@@ -59,7 +59,7 @@ with set_autotune_inputs(a):
     cases["caller's capture"] = search(Job("tunable:tuned", (64,)))
 
 with tlpool.Pool("cpu", "cache", workers=1) as pool:
-    ran = dict(zip(cases, Tuning(intake_of(pool), gpus.resolve("cpu"), [*cases.values()], Limits()).run()))
+    ran = dict(zip(cases, Tuning(executor_of(pool), gpus.resolve("cpu"), [*cases.values()], Limits()).run()))
     refused = ran.pop("argument")
     bad = {name: tuned.error for name, tuned in ran.items() if not (tuned.ok and tuned.checked)}
     assert not bad, bad

@@ -5,8 +5,8 @@ import pytest
 from tests.support import stock
 from tlpool import Job
 from tlpool.core import gpus
-from tlpool.pool import intake_of
-from tlpool.tune.spec import Limits, Search
+from tlpool.pool import executor_of
+from tlpool.tune.spec import Limits, TuneSpec
 from tlpool.tune.tuning import Tuning
 
 pytestmark = pytest.mark.slow
@@ -17,11 +17,11 @@ SLOW, FAST = {"work": 3000}, {"work": 100}
 
 
 def sweep(pool, *searches):
-    return Tuning(intake_of(pool), gpus.resolve("cpu"), searches, Limits()).run()
+    return Tuning(executor_of(pool), gpus.resolve("cpu"), searches, Limits()).run()
 
 
 def search(job, configs=None, inputs=None):
-    return Search.checked(job, configs, None, inputs, None, None)
+    return TuneSpec.checked(job, configs, None, inputs, None, None)
 
 
 def said(tuned):
@@ -47,7 +47,7 @@ class TestOnOnePool:
         assert {trial.status for trial in passing.trials} == {"ok"}
 
         # The trials are saved and their final is not, so that it alone meets the trouble.
-        for saved in intake_of(shared_pool).cache.root.glob("tlpool/trials-*/*"):
+        for saved in executor_of(shared_pool).cache.root.glob("tlpool/trials-*/*"):
             if '"final":true' in saved.read_text():
                 saved.unlink()
         no_final = tune(configs, "raise raise")
@@ -71,6 +71,6 @@ class TestOnOnePool:
         kept, refused = sorted(both, key=lambda tuned: "not written" in said(tuned))
         assert "returns at once" in said(kept) and f"does not tell this case from {kept.job}" in said(refused)
         assert f"does not tell this case from {kept.job}" in said(shared_pool.tune(refused.job))
-        marks = intake_of(shared_pool).cache.root.glob("*/*/autotuner/*/tlpool.json")
+        marks = executor_of(shared_pool).cache.root.glob("*/*/autotuner/*/tlpool.json")
         (mark,) = (text for file in marks if "one_key" in (text := file.read_text()))
         assert kept.artifacts[0].key in mark

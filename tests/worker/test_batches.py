@@ -1,4 +1,4 @@
-"""The real batching, shelf and cores, with turns of the event loop in place of nvcc and lowering."""
+"""The real batching, primed pool and cores, with turns of the event loop in place of nvcc and lowering."""
 
 import asyncio
 
@@ -24,8 +24,8 @@ def sweep(folder, monkeypatch, count, builds, priorities=None, lowering=True):
         await asyncio.sleep(0.004)
         batches._settle(members, "ptx")
 
-    monkeypatch.setattr(primed.Primed, "start", start)
-    monkeypatch.setattr(primed.Shelf, "_build_library", lambda self: asyncio.sleep(0))
+    monkeypatch.setattr(primed.PrimedNvcc, "start", start)
+    monkeypatch.setattr(primed.PrimedPool, "_build_library", lambda self: asyncio.sleep(0))
     monkeypatch.setattr(batches.Batches, "_run", run)
 
     async def everything():

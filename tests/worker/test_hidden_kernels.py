@@ -10,7 +10,7 @@ import pytest
 from tests.support import processes, stock
 from tlpool import Job, Pool
 from tlpool.cache import notes
-from tlpool.pool import intake_of
+from tlpool.pool import executor_of
 
 pytestmark = pytest.mark.slow
 
@@ -149,7 +149,7 @@ class TestOnePool:
             """,
         )
         first = shared_pool.submit(Job("eager:build", [41]))
-        cache = intake_of(shared_pool).cache
+        cache = executor_of(shared_pool).cache
         processes.until(lambda: any(note.request.params[0].shape == (41,) for note in notes.read_all(cache)))
         first.cancel()
         assert sizes(shared_pool.submit(Job("eager:build", [1])).result()) == [1]

@@ -6,8 +6,8 @@ from tests.support import caches
 from tlpool.core.build_context import BuildContext
 from tlpool.nvcc.command import DeviceBuild
 from tlpool.process import system
-from tlpool.process.children import Children, Python
-from tlpool.worker.builder import Finisher
+from tlpool.process.children import Children, ForkedProcess
+from tlpool.worker.builder import Builder
 from tlpool.worker.cores import Cores, Meter
 
 
@@ -17,10 +17,10 @@ def test_a_job_with_more_time_left_does_not_inherit_a_timeout(tmp_path):
 
     async def both():
         (cores := Cores()).resize(2)
-        finisher = Finisher(cores, Children(), tmp_path, False, ())
+        builder = Builder(cores, Children(), tmp_path, False, ())
         meters = [Meter(cores, "node", 0, 60, charged) for charged in (59.9, 0)]
         device = DeviceBuild((str(slow),), "")
-        builds = (finisher._binary(caches.binary("a").path, BuildContext(), device, each) for each in meters)
+        builds = (builder._binary(caches.binary("a").path, BuildContext(), device, each) for each in meters)
         return await asyncio.gather(*builds, return_exceptions=True)
 
     first, second = asyncio.run(both())
@@ -32,7 +32,9 @@ def test_the_id_of_a_child_that_has_ended_is_never_signalled(tmp_path, monkeypat
     signalled = []
 
     async def close_late():
-        python = Python.start_warm_parent(Children(), tmp_path, {"PYTHONHOME": "/absent"})  # it ends at once
+        python = ForkedProcess.start_warm_parent(
+            Children(), tmp_path, {"PYTHONHOME": "/absent"}
+        )  # it ends at once
         while python.alive:
             await asyncio.sleep(0.01)
         await asyncio.sleep(0.01)

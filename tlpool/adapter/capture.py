@@ -23,7 +23,7 @@ from tlpool.adapter.releases import versions
 from tlpool.adapter.simulated_gpu import device, fake_ops
 from tlpool.adapter.simulated_gpu.stand_in import StandIn
 from tlpool.adapter.user_code.tracebacks import explain
-from tlpool.core.messages import Asked
+from tlpool.core.messages import KernelRequest
 from tlpool.core.request import Request
 from tlpool.errors import nearest
 
@@ -43,7 +43,7 @@ class Captured:
 class Recorder:
     keywords: frozenset[str] = frozenset()  # the job's own, checked for typing mistakes
     on_request: Callable[[Captured], None] = lambda captured: None
-    asked: list[Asked] = field(default_factory=list)
+    asked: list[KernelRequest] = field(default_factory=list)
     captured: dict[str, Captured] = field(default_factory=dict)
     tuner: int | None = None
     config: str | None = None
@@ -52,7 +52,7 @@ class Recorder:
         if captured.request.key not in self.captured:
             self.captured[captured.request.key] = captured
             self.asked.append(
-                Asked(
+                KernelRequest(
                     captured.request,
                     captured.unbuildable,
                     self.tuner,
@@ -180,7 +180,7 @@ def _tune(tuner: Any, *_: Any, **__: Any) -> Any:
                 good.append((config, compile_config(**versions.config_keywords(config))))
             except Exception as error:
                 errors.append(error)
-                recorder.asked.append(Asked(None, explain(error), recorder.tuner, recorder.config))
+                recorder.asked.append(KernelRequest(None, explain(error), recorder.tuner, recorder.config))
     finally:
         recorder.tuner = recorder.config = None
     if not good:

@@ -25,7 +25,7 @@ _probing: ContextVar[bool] = ContextVar("probing", default=False)
 _listeners: list[Callable[[str, dict[str, Any]], None]] = []
 
 
-class _Keyed(Exception):
+class _KeyFound(Exception):
     """Leaves `cached` as soon as it has the key."""
 
 
@@ -61,7 +61,7 @@ def probe(call: Callable[[], object]) -> Keyed | None:
     token = _probing.set(True)
     try:
         call()
-    except _Keyed as keyed:
+    except _KeyFound as keyed:
         return keyed.args[0], keyed.args[1]
     finally:
         _probing.reset(token)
@@ -86,7 +86,7 @@ def _generate_key(cache: Any, *args: Any, **inputs: Any) -> str:
     ]
     inputs.update(script=func.text, aliases=tuple(aliases))
     if _probing.get():
-        raise _Keyed(key, inputs)
+        raise _KeyFound(key, inputs)
     for listener in _listeners:
         listener(key, inputs)
     return key

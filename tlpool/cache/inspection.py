@@ -21,7 +21,7 @@ _DEVICE_MAGICS = (b"\x7fELF", b"\x50\xed\x55\xba")  # a cubin, a fat binary
 _MAX_PARAMS_SHOWN = 3
 
 
-class _Mark(msgspec.Struct):
+class _WinnerMark(msgspec.Struct):
     model: str
     key: str
 
@@ -86,10 +86,10 @@ def glibc(entry: Entry) -> tuple[int, ...]:
     return max((tuple(map(int, version.split("."))) for version in versions), default=())
 
 
-def tuned_by_tlpool(entry: Entry) -> _Mark | None:
+def tuned_by_tlpool(entry: Entry) -> _WinnerMark | None:
     if "tlpool.json" in entry.files:
         with contextlib.suppress(ValueError, msgspec.DecodeError, RecursionError):
-            return msgspec.json.decode(entry.files["tlpool.json"], type=_Mark)
+            return msgspec.json.decode(entry.files["tlpool.json"], type=_WinnerMark)
     return None
 
 

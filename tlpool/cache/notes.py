@@ -34,7 +34,7 @@ def decode(data: bytes) -> Note | None:
 def read(cache: Cache, key: str) -> Note | None:
     for root in cache.roots:
         with contextlib.suppress(OSError):
-            if note := decode(cache.patiently((root / FOLDER / key).read_bytes)):
+            if note := decode(cache.retrying((root / FOLDER / key).read_bytes)):
                 return note
     return None
 
@@ -65,6 +65,6 @@ def put(cache: Cache, path: str, data: bytes) -> None:
             staged.replace(file)
 
     try:
-        cache.patiently(attempt)
+        cache.retrying(attempt)
     except OSError as error:
         raise CacheError(f"The cache {cache.root} cannot be written: {error.strerror}.") from None

@@ -41,4 +41,4 @@ def publish_aliases(cache: Cache, request: Request, context: BuildContext) -> No
 
 def note_of(cache: Cache, key: str) -> notes.Note | None:
     """A note that this pool has written, and that is waited for. None if the cache was cleared."""
-    return cache.patiently(lambda: notes.read(cache, key), bool)
+    return cache.retrying(lambda: notes.read(cache, key), bool)

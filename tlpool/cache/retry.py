@@ -13,7 +13,7 @@ _PASSING = (errno.ESTALE, errno.EBUSY, errno.EAGAIN)
 _T = TypeVar("_T")
 
 
-class Patience:
+class CacheRetry:
     """Once it has waited in vain, it waits no more for a while: a lasting fault must not slow every job."""
 
     def __init__(self) -> None:

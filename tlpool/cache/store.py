@@ -17,7 +17,7 @@ from typing import NamedTuple
 import psutil
 
 from tlpool.cache import entries, inspection
-from tlpool.cache.retry import UNSEEN, Patience
+from tlpool.cache.retry import UNSEEN, CacheRetry
 from tlpool.core import build_context
 from tlpool.core.build_context import BuildContext
 from tlpool.core.messages import Entry
@@ -54,7 +54,7 @@ class Cache:
         self.roots = tuple(roots)
         self.root = self.roots[0]
         self._staging = self.root / OWN_FOLDER / "staging"
-        self.patiently = Patience()
+        self.retrying = CacheRetry()
         self.unwritable: str | None = None
 
     def open(self) -> None:
@@ -76,7 +76,7 @@ class Cache:
             return list(self._staging.iterdir())
 
         try:
-            leftovers = self.patiently(prepare)
+            leftovers = self.retrying(prepare)
         except OSError as error:
             raise SetupError(
                 f"The cache directory {self.root} cannot be written: {error.strerror}. "
@@ -125,7 +125,7 @@ class Cache:
             return entries.read(root, path)
 
         try:
-            return self.patiently(attempt, lambda entry: not entries.damage(entry), UNSEEN)
+            return self.retrying(attempt, lambda entry: not entries.damage(entry), UNSEEN)
         except OSError as error:
             raise CacheError(f"The cache entry {path} cannot be read: {error.strerror}.") from None
 
@@ -137,7 +137,7 @@ class Cache:
         if problem := entries.damage(entry):
             raise CacheError(f"The built entry {entry.path} is not whole: {problem}.")
         try:
-            self.patiently(functools.partial(self._publish, entry), also=UNSEEN)
+            self.retrying(functools.partial(self._publish, entry), also=UNSEEN)
         except OSError as error:
             raise CacheError(f"The cache {self.root} cannot be written: {error.strerror}.") from None
         return self.root / path
@@ -169,7 +169,7 @@ class Cache:
     def _examine(self, path: str, roots: Sequence[Path]) -> Found | None:
         for root in roots:
             try:
-                found = self.patiently(functools.partial(_look, root, path), _is_settled, UNSEEN)
+                found = self.retrying(functools.partial(_look, root, path), _is_settled, UNSEEN)
             except OSError as error:
                 raise CacheError(f"The cache entry {root / path} cannot be read: {error.strerror}.") from None
             if found:
@@ -254,7 +254,7 @@ class Cache:
                 folder.rename(aside / f"{folder.name}.{uuid.uuid4().hex[:8]}")
 
         try:
-            self.patiently(move)
+            self.retrying(move)
         except OSError as error:
             raise CacheError(f"The damaged cache entry {folder} cannot be moved: {error.strerror}.") from None
 

@@ -27,7 +27,7 @@ app.command(
     epilog="Example: tlpool record -o app.tlrec -- python serve.py",
     context_settings={"allow_interspersed_args": False},
 )(record.record)
-app.command(epilog="Example: tlpool check app.tlrec", cls=check.Command)(check.check)
+app.command(epilog="Example: tlpool check app.tlrec", cls=check.CheckCommand)(check.check)
 app.add_typer(cache.app, name="cache")
 app.command(epilog="Example: tlpool gpus --dump > card.toml")(gpus.gpus)
 app.command(epilog="Example: tlpool doctor --address auto -g H100")(doctor.doctor)

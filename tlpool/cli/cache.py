@@ -13,7 +13,7 @@ from tlpool.cli import options, units
 from tlpool.errors import SetupError
 
 if TYPE_CHECKING:
-    from tlpool.cache.admin.inventory import Item, Kind
+    from tlpool.cache.admin.inventory import Item, ItemKind
     from tlpool.cache.store import Cache
 
 _MAX_LINES = 20
@@ -57,11 +57,11 @@ def verify(
     items = [item for item in items if item.kind not in inventory.LEFTOVERS]
     unknown = Counter(item.tilelang for item in items if not cache_admin.has_known_layout(item))
     items = [item for item in items if item.tilelang not in unknown]
-    mended = remaining = 0
-    for flaw in verification.verify(cache, items, repair):
-        _say(flaw.message)
-        mended, remaining = mended + flaw.mended, remaining + (not flaw.mended)
-    outcome = [f"{mended:,} moved aside"] * bool(mended) + [f"{remaining:,} not usable"] * bool(remaining)
+    repaired = remaining = 0
+    for damage in verification.verify(cache, items, repair):
+        _say(damage.message)
+        repaired, remaining = repaired + damage.repaired, remaining + (not damage.repaired)
+    outcome = [f"{repaired:,} moved aside"] * bool(repaired) + [f"{remaining:,} not usable"] * bool(remaining)
     verdict = ", ".join(outcome) or ("all whole" if items else "no entry was found")
     _say(f"Checked {_tally(Counter(item.kind for item in items))}: {verdict}.")
     for version, count in unknown.items():
@@ -157,7 +157,7 @@ def pack(
     Compiles nothing. Exits with 1 if something had to be left out.
     """
     from tlpool.cache.admin import bundle, packing, related
-    from tlpool.cache.admin.inventory import Kind
+    from tlpool.cache.admin.inventory import ItemKind
     from tlpool.commands import cache_admin
 
     _require_sources(sources, gpu, address, workers, timeout)
@@ -168,7 +168,7 @@ def pack(
         wanted = cache_admin.wanted(cache, items, sources, gpu or (), address, workers, timeout)
         absent = wanted.failed + wanted.missing
         # A hit never reads a device binary, and they would double the size.
-        items = [item for item in items if item.kind is not Kind.BINARY]
+        items = [item for item in items if item.kind is not ItemKind.BINARY]
         theirs = related.split(cache, items, wanted.keys).theirs
         items = [item for item in items if item in theirs]
     moved = packing.pack(cache, items, file)
@@ -191,7 +191,7 @@ def unpack(
     """
     from tlpool.adapter import context, toolchain
     from tlpool.cache.admin import packing
-    from tlpool.cache.admin.inventory import Kind
+    from tlpool.cache.admin.inventory import ItemKind
     from tlpool.cache.store import Cache, roots_from
     from tlpool.commands import cache_admin
 
@@ -201,7 +201,9 @@ def unpack(
     if moved.present:
         _say(f"It already had {_tally(moved.present)}.")
     for reason, count in moved.differences.items():
-        _log.warning(f"{Kind.KERNEL.count(count)} may differ from what this machine would compile. {reason}.")
+        _log.warning(
+            f"{ItemKind.KERNEL.count(count)} may differ from what this machine would compile. {reason}."
+        )
     here = toolchain.describe()
     for needs in moved.needs:
         if lacking := " and ".join(cache_admin.lacks(here, needs)):
@@ -256,10 +258,10 @@ def _total(items: Iterable["Item"]) -> str:
     return _tally(Counter(item.kind for item in items)) + size
 
 
-def _tally(counts: Mapping["Kind", int]) -> str:
-    from tlpool.cache.admin.inventory import Kind
+def _tally(counts: Mapping["ItemKind", int]) -> str:
+    from tlpool.cache.admin.inventory import ItemKind
 
-    return ", ".join(kind.count(counts[kind]) for kind in Kind if counts.get(kind)) or "nothing"
+    return ", ".join(kind.count(counts[kind]) for kind in ItemKind if counts.get(kind)) or "nothing"
 
 
 def _first(lines: Sequence[str]) -> list[str]:

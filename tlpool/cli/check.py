@@ -20,7 +20,7 @@ _REPORT_VERSION = 1
 _STATUSES = ("hit", "miss", "stale", "damaged", "failed", "unbuildable")
 
 
-class Command(TyperCommand):
+class CheckCommand(TyperCommand):
     """Keeps what follows `--` apart from the sources."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
@@ -76,14 +76,14 @@ def check(
         if report.suffix.lower() != ".json":
             raise SetupError(f"The report {report} must end in .json.")
         files.check_destination(report)
-    batches = read(sources or (), [gpus.resolve(name) for name in gpu or ()])
+    groups = read(sources or (), [gpus.resolve(name) for name in gpu or ()])
     results = []
     lost = [
         check.Checked(str(rest.job), rest.gpu, None, Finding("failed", (str(rest.error),)))
-        for rest in losses(batches)
+        for rest in losses(groups)
     ]
     scope = check.Scope(bool(cache_dir), own_variables=True, own_gpu=not gpu)
-    checked = check.check(batches, Cache(roots_from(cache_dir)), address, workers, timeout, scope)
+    checked = check.check(groups, Cache(roots_from(cache_dir)), address, workers, timeout, scope)
     for each in chain(checked, lost):
         results.append(each)
         print(printable(each.finding.describe(f"{each.label} for {each.gpu}")))
@@ -100,12 +100,12 @@ def _check_command(command: Sequence[str], gpu: Sequence[str], cache_dir: str | 
 
     from tlpool.cache.store import roots_from
     from tlpool.intercept import launch
-    from tlpool.process.session import Kind
+    from tlpool.process.session import Notice
 
     env = {"TILELANG_CACHE_DIR": os.pathsep.join(map(str, roots_from(cache_dir)))} if cache_dir else {}
     status, journal = record.watch(command, None, gpu, env)
-    if not journal.heard[Kind.MISS] and not journal.fault():
-        count = len(journal.heard[Kind.ASKED])
+    if not journal.heard[Notice.MISS] and not journal.fault():
+        count = len(journal.heard[Notice.ASKED])
         record.say(f"{counted(count, 'kernel')}: {count:,} hit")
     launch.exit_as(status)
 

@@ -18,13 +18,13 @@ def doctor(
 
     found = doctor.examine([gpus.resolve(name) for name in gpu or ()], cache_dir, address, placement.value)
     rows: list[tuple[object, ...]] = [
-        ("node", "label", "GPU", "cores", "TileLang", "nvcc", "machine", "glibc", "trial", "builds for")
+        ("node", "label", "GPU", "cores", "TileLang", "nvcc", "machine", "glibc", "self-test", "builds for")
     ]
     for row in found.rows:
         tools = row.facts.toolchain if row.facts else None
         versions = (tools.tilelang, tools.nvcc, tools.machine, tools.glibc) if tools else (None,) * 4
         card = row.facts.card if row.facts else None
-        trial = "failed" if row.trial_error else "ok"
+        self_test = "failed" if row.self_test_error else "ok"
         rows.append(
             (
                 row.node.name,
@@ -32,7 +32,7 @@ def doctor(
                 card,
                 row.node.cores,
                 *versions,
-                trial,
+                self_test,
                 ", ".join(row.gpus) or None,
             )
         )

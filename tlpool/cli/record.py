@@ -36,11 +36,11 @@ def record(
 ) -> None:
     """Run a program, and note every kernel that it asks TileLang for."""
     from tlpool.intercept import launch, recorder
-    from tlpool.process.session import Kind
+    from tlpool.process.session import Notice
 
     with recorder.appending(output):
         status, journal = watch(command, output, gpu or (), {})
-    if count := len(journal.heard[Kind.ASKED]):
+    if count := len(journal.heard[Notice.ASKED]):
         say(f"recorded {counted(count, 'kernel')} in {output}")
     launch.exit_as(status)
 
@@ -53,7 +53,7 @@ def watch(
     from tlpool.core import gpus
     from tlpool.intercept import launch
     from tlpool.process import session
-    from tlpool.process.session import Kind
+    from tlpool.process.session import Notice
 
     profiles = gpus.distinct([gpus.resolve(name) for name in gpu])
     if len(profiles) > 1:
@@ -62,17 +62,17 @@ def watch(
         toolchain.require_nvcc(profile)  # its version is part of the key
     with session.opened(output, profiles[0] if profiles else None) as journal:
         status = launch.run(command, env, journal, lambda text: say(f"warning: {text}"))
-    for miss in journal.heard[Kind.MISS]:
+    for miss in journal.heard[Notice.MISS]:
         say(f"stopped the program: {miss}")
         return 1, journal
     if fault := journal.fault():
-        if status and not any(journal.heard[kind] for kind in (Kind.ERROR, Kind.FATAL)):
+        if status and not any(journal.heard[kind] for kind in (Notice.ERROR, Notice.FATAL)):
             done = "recorded" if output else "checked"
             fault = f"Nothing was {done}: the program failed before it asked TileLang for a kernel."
             if not profiles and not gpus.local_card():
                 fault += " If it lacks a GPU, name a type, as in `-g H100`, and pass meta tensors."
         say(f"error: {fault}")
-        return status if status and not journal.heard[Kind.FATAL] else 2, journal
+        return status if status and not journal.heard[Notice.FATAL] else 2, journal
     return status, journal
 
 

@@ -7,7 +7,7 @@ import sys
 from typing import Any
 
 
-class _Outlet(io.FileIO):
+class _SafeStream(io.FileIO):
     """Drops everything from its first failed write on."""
 
     error: OSError | None = None
@@ -30,7 +30,7 @@ def protect() -> None:
         old = getattr(sys, name)
         if old is getattr(sys, f"__{name}__"):
             new = io.TextIOWrapper(
-                io.BufferedWriter(_Outlet(number, "w", closefd=False)),
+                io.BufferedWriter(_SafeStream(number, "w", closefd=False)),
                 old.encoding if old else "utf-8",
                 "backslashreplace",  # an accent in a name must not end a run in an ASCII locale
                 line_buffering=bool(old and (old.line_buffering or old.write_through)),
@@ -42,6 +42,6 @@ def fault() -> str | None:
     """Why output that was wanted is lost, as on a full disk. A reader that has left wants no more."""
     sys.stdout.flush()
     outlet = getattr(getattr(sys.stdout, "buffer", None), "raw", None)
-    if isinstance(outlet, _Outlet) and outlet.error and outlet.error.errno != errno.EPIPE:
+    if isinstance(outlet, _SafeStream) and outlet.error and outlet.error.errno != errno.EPIPE:
         return f"Standard output could not be written: {outlet.error.strerror}."
     return None

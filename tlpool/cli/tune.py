@@ -44,7 +44,7 @@ def tune(
     from tlpool.cli import display
     from tlpool.core import gpus
     from tlpool.dispatch.calls import check_files
-    from tlpool.pool import Pool, intake_of
+    from tlpool.pool import Pool, executor_of
     from tlpool.reports import files
     from tlpool.results import Report
     from tlpool.sources import sweep
@@ -57,8 +57,8 @@ def tune(
     read = sweep.read(source)
     limits = spec.Limits(budget, fresh, read.timeout if timeout is None else timeout, trial_timeout)
     types = gpus.distinct([gpus.resolve(name) for name in gpu or ()] or read.profiles() or [gpus.default()])
-    searches = spec.of_sweep(read)
-    check_files(job for each in searches for job in (each.job, each.reference, each.inputs) if job)
+    specs = spec.of_sweep(read)
+    check_files(job for each in specs for job in (each.job, each.reference, each.inputs) if job)
 
     tunings: list[Tuning] = []
     status = 0
@@ -70,7 +70,7 @@ def tune(
             if budget is not None:
                 limits = replace(limits, budget=max(budget - (time.monotonic() - started), 1e-3))
             # All are made first, so that a type with no GPU is refused before any work, and one budget runs.
-            tunings = [Tuning(intake_of(pool), profile, searches, limits, show) for profile in types]
+            tunings = [Tuning(executor_of(pool), profile, specs, limits, show) for profile in types]
             for tuning in tunings:
                 tuning.run()
     except KeyboardInterrupt:

@@ -33,7 +33,7 @@ def warm(
     from tlpool.core import gpus
     from tlpool.dispatch import unbuildable
     from tlpool.dispatch.job_state import JobFuture
-    from tlpool.pool import Pool, intake_of
+    from tlpool.pool import Pool, executor_of
     from tlpool.reports import files
     from tlpool.results import Report
     from tlpool.sources.job_groups import all_well, losses, read
@@ -61,8 +61,8 @@ def warm(
             display.progress(sum(len(each.jobs) for each in work)) as show,
         ):
             for each in work:
-                patience = each.timeout if timeout is None else timeout
-                for future in intake_of(pool).submit_each(each.jobs, each.gpu, patience):
+                deadline = each.timeout if timeout is None else timeout
+                for future in executor_of(pool).submit_each(each.jobs, each.gpu, deadline):
                     futures.append(future)
                     future.add_done_callback(done.put)  # type: ignore[arg-type]
             for _ in futures:

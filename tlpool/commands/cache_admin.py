@@ -8,7 +8,7 @@ from pathlib import Path
 from tlpool.adapter.toolchain import Toolchain
 from tlpool.cache import entries
 from tlpool.cache.admin.bundle import Needs
-from tlpool.cache.admin.inventory import Item, Kind
+from tlpool.cache.admin.inventory import Item, ItemKind
 from tlpool.cache.store import Cache
 from tlpool.core import gpus, recording
 from tlpool.core.recording import Recorded
@@ -16,7 +16,7 @@ from tlpool.errors import SetupError
 
 
 @dataclass
-class Wanted:
+class SourceKeys:
     keys: set[str] = field(default_factory=set)
     missing: list[str] = field(default_factory=list)  # kernels that the cache lacks
     failed: list[str] = field(default_factory=list)  # jobs whose kernels are not known
@@ -30,17 +30,17 @@ def wanted(
     address: str | None,
     workers: int | None,
     timeout: float | None,
-) -> Wanted:
+) -> SourceKeys:
     """A recording's keys count both as they were recorded and as this machine would make them."""
     from tlpool.commands import check
     from tlpool.sources import job_groups
 
-    batches = job_groups.read(paths, [gpus.resolve(name) for name in gpu])
-    kernels = (job.kernel for batch in batches for job in batch.jobs)
+    groups = job_groups.read(paths, [gpus.resolve(name) for name in gpu])
+    kernels = (job.kernel for group in groups for job in group.jobs)
     aliases = {k.kernel.request.key: k.kernel.request.aliases for k in kernels if isinstance(k, Recorded)}
-    held = {item.key for item in items if item.kind is Kind.KERNEL}
-    found = Wanted(failed=[str(rest.error) for rest in job_groups.losses(batches)])
-    for each in check.check(batches, cache, address, workers, timeout):
+    held = {item.key for item in items if item.kind is ItemKind.KERNEL}
+    found = SourceKeys(failed=[str(rest.error) for rest in job_groups.losses(groups)])
+    for each in check.check(groups, cache, address, workers, timeout):
         label = f"{each.label} for {each.gpu}"
         if each.key is None:
             found.failed.append(each.finding.describe(label))
@@ -67,11 +67,11 @@ def to_keep(
     address: str | None,
     workers: int | None,
     timeout: float | None,
-) -> Wanted:
+) -> SourceKeys:
     """As `wanted`, for deleting the rest: a source that matches must not hide one that does not."""
     for path in filter(recording.is_recording, paths):
         recording.read(path)  # refuses a damaged one
-    found = Wanted()
+    found = SourceKeys()
     for path in paths:
         own = wanted(cache, items, [path], gpu, address, workers, timeout)
         found.keys |= own.keys

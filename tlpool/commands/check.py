@@ -14,9 +14,9 @@ from tlpool.commands import this_machine
 from tlpool.core.recording import Recorded
 from tlpool.dispatch import unbuildable
 from tlpool.dispatch.destination import Destination
-from tlpool.pool import Pool, intake_of, scratch_cache
+from tlpool.pool import Pool, executor_of, scratch_cache
 from tlpool.results import headline
-from tlpool.sources.job_groups import Batch
+from tlpool.sources.job_groups import JobGroup
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Scope:
 
 
 def check(
-    batches: Sequence[Batch],
+    groups: Sequence[JobGroup],
     cache: Cache,
     address: str | None,
     workers: int | None,
@@ -47,7 +47,7 @@ def check(
 ) -> Iterator[Checked]:
     hits: list[str] = []
     missed: list[Checked] = []  # held back until it is known which of their fellows are hit
-    for each in _found(batches, cache, address, workers, timeout, scope):
+    for each in _found(groups, cache, address, workers, timeout, scope):
         if each.is_config and each.finding.status == "miss":
             missed.append(each)
             continue
@@ -62,7 +62,7 @@ def check(
 
 
 def _found(
-    batches: Sequence[Batch],
+    groups: Sequence[JobGroup],
     cache: Cache,
     address: str | None,
     workers: int | None,
@@ -71,12 +71,12 @@ def _found(
 ) -> Iterator[Checked]:
     lookup, destination = Lookup(cache), Destination(cache.roots, scope.cache_is_named)
     recordings: dict[Path, list[Recorded]] = {}
-    for kernel in (job.kernel for batch in batches for job in batch.jobs):
+    for kernel in (job.kernel for group in groups for job in group.jobs):
         if isinstance(kernel, Recorded):
             recordings.setdefault(kernel.source, []).append(kernel)
     for recorded in recordings.values():
         yield from _recorded(recorded, lookup, destination, scope)
-    if sweeps := [batch for batch in batches if not isinstance(batch.jobs[0].kernel, Recorded)]:
+    if sweeps := [group for group in groups if not isinstance(group.jobs[0].kernel, Recorded)]:
         yield from _elaborated(sweeps, lookup, destination, address, workers, timeout)
 
 
@@ -109,7 +109,7 @@ def _recorded(
 
 
 def _elaborated(
-    batches: Sequence[Batch],
+    groups: Sequence[JobGroup],
     lookup: Lookup,
     destination: Destination,
     address: str | None,
@@ -119,17 +119,17 @@ def _elaborated(
     # The pool leaves each request in a scratch cache, so the one under test may be read-only.
     with (
         scratch_cache() as scratch,
-        Pool([batch.gpu for batch in batches], scratch, address, workers) as pool,
+        Pool([group.gpu for group in groups], scratch, address, workers) as pool,
     ):
-        intake = intake_of(pool)
-        intake.dispatcher.skip_builds()
-        intake.destination = destination
+        executor = executor_of(pool)
+        executor.dispatcher.skip_builds()
+        executor.destination = destination
         asked, seen = Cache([Path(scratch)]), set()
         futures = [
             future
-            for batch in batches
-            for future in intake.submit_each(
-                batch.jobs, batch.gpu, batch.timeout if timeout is None else timeout
+            for group in groups
+            for future in executor.submit_each(
+                group.jobs, group.gpu, group.timeout if timeout is None else timeout
             )
         ]
         for future in futures:

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from tlpool.cache.store import Cache, roots_from
 from tlpool.core import gpus
 from tlpool.core.gpus import Profile
-from tlpool.dispatch.calls import TRIAL, trial_call
+from tlpool.dispatch.calls import SELF_TEST, self_test_call
 from tlpool.errors import SetupError
 from tlpool.fleet import placement
-from tlpool.fleet.placement import Facts, Node
+from tlpool.fleet.placement import Node, NodeFacts
 from tlpool.jobs import Job
 from tlpool.pool import Pool, scratch_cache, uses_cluster
 from tlpool.process import capacity
@@ -18,30 +18,32 @@ from tlpool.results import headline
 
 
 @dataclass(frozen=True)
-class Row:
+class NodeRow:
     node: Node
-    facts: Facts | None
-    trial_error: str | None
+    facts: NodeFacts | None
+    self_test_error: str | None
     gpus: Sequence[str]
 
 
 @dataclass(frozen=True)
-class Checkup:
-    rows: Sequence[Row]
+class Diagnosis:
+    rows: Sequence[NodeRow]
     faults: Sequence[str]  # each says what to do
 
 
-def examine(profiles: Sequence[Profile], cache_dir: str | None, address: str | None, policy: str) -> Checkup:
+def examine(
+    profiles: Sequence[Profile], cache_dir: str | None, address: str | None, policy: str
+) -> Diagnosis:
     faults = []
     try:
         Cache(roots_from(cache_dir)).open_for_writing()
     except SetupError as error:
         faults.append(str(error))
     rows = _cluster(profiles, address, policy, faults) if uses_cluster(address) else [_here(profiles, faults)]
-    return Checkup(rows, list(dict.fromkeys(faults)))
+    return Diagnosis(rows, list(dict.fromkeys(faults)))
 
 
-def _here(profiles: Sequence[Profile], faults: list[str]) -> Row:
+def _here(profiles: Sequence[Profile], faults: list[str]) -> NodeRow:
     facts = placement.own_facts()
     own = gpus.find(facts.card) if facts.card else None
     if facts.card and own is None and not profiles:
@@ -51,27 +53,29 @@ def _here(profiles: Sequence[Profile], faults: list[str]) -> Row:
     good, error = [], None
     try:
         with scratch_cache() as scratch, Pool(profiles or own or "H100", scratch) as pool:
-            for result in pool.warm(Job(TRIAL)).results:
+            for result in pool.warm(Job(SELF_TEST)).results:
                 if result.ok:
                     good.append(result.gpu)
                 else:
                     error = headline(result.error)
                     faults.append(
-                        f"A trial kernel for {result.gpu} was not built: {error} Mend that compiler."
+                        f"A self-test kernel for {result.gpu} was not built: {error} Mend that compiler."
                     )
     except SetupError as problem:
         faults.append(error := str(problem))
-    return Row(Node("", socket.gethostname(), None, capacity.default_cores()), facts, error, good)
+    return NodeRow(Node("", socket.gethostname(), None, capacity.default_cores()), facts, error, good)
 
 
-def _cluster(profiles: Sequence[Profile], address: str | None, policy: str, faults: list[str]) -> list[Row]:
+def _cluster(
+    profiles: Sequence[Profile], address: str | None, policy: str, faults: list[str]
+) -> list[NodeRow]:
     from tlpool.fleet.ray.survey import survey
 
-    def trial_profile(node: Node) -> Profile:
+    def self_test_profile(node: Node) -> Profile:
         fitting = [profile for profile in profiles if placement.fits(node, profile, policy)]
         return (fitting or _labelled([node]) or profiles or [gpus.resolve("H100")])[0]
 
-    answers = survey(address, lambda node: trial_call(trial_profile(node)))
+    answers = survey(address, lambda node: self_test_call(self_test_profile(node)))
     nodes = [node for node, _, _ in answers]
     known = {node: facts for node, facts, _ in answers if facts}
     faults += [
@@ -98,7 +102,7 @@ def _cluster(profiles: Sequence[Profile], address: str | None, policy: str, faul
                 faults += filter(None, (objection, placement.card_warning(node, facts, profile)))
                 if not objection and not error and node.cores:
                     types[node].append(profile.name)
-    return [Row(node, facts, error, types[node]) for node, facts, error in answers]
+    return [NodeRow(node, facts, error, types[node]) for node, facts, error in answers]
 
 
 def _labelled(nodes: Sequence[Node]) -> list[Profile]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from tlpool.adapter import environment
 from tlpool.core import gpus
-from tlpool.core.recording import Kernel
+from tlpool.core.recording import RecordedKernel
 
 _TARGET, _BACKEND = "TILELANG_DEFAULT_TARGET", "TILELANG_EXECUTION_BACKEND"
 # Those that change a key, with what they mean when unset. The rest are in the build context.
@@ -19,7 +19,7 @@ _SWITCHES = {"true": "1", "yes": "1", "on": "1", "false": "0", "no": "0", "off":
 _ELSEWHERE = "To check for another machine, name its GPU with -g."
 
 
-def variables(kernel: Kernel) -> dict[str, str]:
+def variables(kernel: RecordedKernel) -> dict[str, str]:
     """TileLang's settings as the program would have them here: its own, on top of this machine's."""
     now = environment.build_settings()
     if kernel.set_by_program is None:  # not recorded, so whatever is not set here may be the program's
@@ -28,7 +28,7 @@ def variables(kernel: Kernel) -> dict[str, str]:
     return kept | {name: kernel.env[name] for name in kernel.set_by_program if name in kernel.env}
 
 
-def other_variables(kernel: Kernel) -> Iterator[str]:
+def other_variables(kernel: RecordedKernel) -> Iterator[str]:
     here = variables(kernel)
     for name, default in _DEFAULTS.items():
         now, then = (_plain(env.get(name, default)) for env in (here, kernel.env))
@@ -37,7 +37,7 @@ def other_variables(kernel: Kernel) -> Iterator[str]:
             yield "{}: {} here, {} in the recording".format(name, *shown)
 
 
-def other_gpu(kernels: Sequence[Kernel]) -> str | None:
+def other_gpu(kernels: Sequence[RecordedKernel]) -> str | None:
     """None if the recording has kernels for TileLang's target here, or if nothing says what that is."""
     recorded = ", ".join(dict.fromkeys(kernel.gpu.name for kernel in kernels))
     target = _plain(variables(kernels[0]).get(_TARGET, "auto"))
@@ -58,7 +58,7 @@ def _is_for(recorded: gpus.Profile, card: str, own: gpus.Profile | None) -> bool
     return card == recorded.properties.get("name") or (own is not None and own.name == recorded.name)
 
 
-def _same_backend(now: str, then: str, kernel: Kernel) -> bool:
+def _same_backend(now: str, then: str, kernel: RecordedKernel) -> bool:
     automatic = "cython" if kernel.request.kind == "c" else "tvm_ffi"
     return now.replace("auto", automatic) == then.replace("auto", automatic)
 

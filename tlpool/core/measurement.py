@@ -45,13 +45,13 @@ class Candidate(Job):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Holder(Job):
+class JobWithTensors(Job):
     """A job whose function may need the data of its tensors. Pickling adds them to `tensors`."""
 
     tensors: list[Any] = field(default_factory=list, kw_only=True, repr=False)
 
     @classmethod
-    def of(cls, job: Job, tensors: list[Any]) -> "Holder":
+    def of(cls, job: Job, tensors: list[Any]) -> "JobWithTensors":
         return cls(**_fields_of(job), tensors=tensors)
 
 
@@ -73,8 +73,8 @@ class Begin(Message, frozen=True):
     context: Context
 
 
-class Open(Message, frozen=True):
-    """Take up a case. Answered by `Opened`."""
+class OpenCase(Message, frozen=True):
+    """Take up a case. Answered by `CaseOpened`."""
 
     job: Call
     reference: Call | None
@@ -82,7 +82,7 @@ class Open(Message, frozen=True):
     code: tuple[Code, ...]
     rtol: float | None
     atol: float | None
-    tensors: tuple[TensorData | None, ...] = ()  # those of the three `Holder`s; None stays described
+    tensors: tuple[TensorData | None, ...] = ()  # those of the three `JobWithTensors`s; None stays described
 
 
 class Load(Message, frozen=True):
@@ -92,8 +92,8 @@ class Load(Message, frozen=True):
     entry: Entry
 
 
-class Run(Message, frozen=True):
-    """Launch a loaded kernel. Answered by `Ran`."""
+class Launch(Message, frozen=True):
+    """Launch a loaded kernel. Answered by `Measurement`."""
 
     key: str
     check: bool
@@ -109,13 +109,13 @@ class Export(Message, frozen=True):
     latency_ms: float
 
 
-Step = Begin | Open | Load | Run | Export
+GpuStep = Begin | OpenCase | Load | Launch | Export
 
 
-class Order(msgspec.Struct, frozen=True):
-    """For the keeper of the GPU process. A `Begin` replaces that process."""
+class GpuCommand(msgspec.Struct, frozen=True):
+    """For the supervisor of the GPU process. A `Begin` replaces that process."""
 
-    step: Step
+    step: GpuStep
     timeout: float
 
 
@@ -135,7 +135,7 @@ class OwnConfig(msgspec.Struct, frozen=True):
     pickled: bytes  # the caller could not load it without importing TileLang
 
 
-class Opened(Message, frozen=True):
+class CaseOpened(Message, frozen=True):
     fingerprint: str  # of the inputs, the reference and the tolerances
     checked: bool
     configs: tuple[OwnConfig, ...] | None  # None unless the job makes an `@autotune` call
@@ -146,7 +146,7 @@ class Loaded(Message, frozen=True):
     pass
 
 
-class Ran(Message, frozen=True):
+class Measurement(Message, frozen=True, tag="Ran"):  # the tag is in saved trials
     status: TrialStatus
     error: str | None = None
     samples: tuple[float, ...] = ()  # milliseconds
@@ -168,4 +168,4 @@ class Fault(Message, frozen=True):
     error: str
 
 
-Answer = Card | Opened | Loaded | Ran | Exported | Fault | Heartbeat
+GpuReply = Card | CaseOpened | Loaded | Measurement | Exported | Fault | Heartbeat

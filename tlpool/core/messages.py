@@ -70,7 +70,7 @@ class Call(msgspec.Struct, frozen=True):
         return b"".join(self.parts)
 
 
-class Asked(msgspec.Struct, frozen=True):
+class KernelRequest(msgspec.Struct, frozen=True):
     """A kernel that a job asked for, or with `error` one that cannot be built."""
 
     request: Request | None
@@ -99,10 +99,10 @@ class Start(Message, frozen=True):
     node: str
     batch: bool
     cache_roots: tuple[str, ...]  # read for device binaries, never written
-    trial: Call | None = None  # on a cluster: a build that tells a broken node from a broken kernel
+    self_test: Call | None = None  # on a cluster: a build that tells a broken node from a broken kernel
 
 
-class Cores(Message, frozen=True):
+class SetCores(Message, frozen=True):
     count: int
 
 
@@ -141,7 +141,7 @@ class Forget(Message, frozen=True):
     digest: str
 
 
-Order = Start | Cores | Code | Forget | Elaborate | Build | Cancel
+Command = Start | SetCores | Code | Forget | Elaborate | Build | Cancel
 
 # From a worker to the pool.
 
@@ -151,7 +151,7 @@ class Ready(Message, frozen=True):
 
 
 class Passed(Message, frozen=True):
-    """The first trial build succeeded."""
+    """The first self-test succeeded."""
 
 
 class Broken(Message, frozen=True):
@@ -162,7 +162,7 @@ class Heartbeat(Message, frozen=True):
     pass
 
 
-class SetAside(Message, frozen=True):
+class Waiting(Message, frozen=True):
     """The task waits for a batch or a slow import, so there is room for another."""
 
     id: int
@@ -178,7 +178,7 @@ class Lost(Message, frozen=True):
 class Elaborated(Message, frozen=True):
     id: int
     outcome: Outcome
-    asked: tuple[Asked, ...] = ()
+    asked: tuple[KernelRequest, ...] = ()
 
 
 class Built(Message, frozen=True):
@@ -189,4 +189,4 @@ class Built(Message, frozen=True):
     context: BuildContext = BuildContext()
 
 
-News = Ready | Passed | Broken | Heartbeat | SetAside | Lost | Elaborated | Built
+Event = Ready | Passed | Broken | Heartbeat | Waiting | Lost | Elaborated | Built

@@ -1,7 +1,7 @@
 """A recording: the requests that a program made, in a file that many processes append to.
 
     "tlpool recording 1\\n"   count: u32
-    then for each kernel:    mark: 4 bytes   size: u32   CRC-32: u32   a `Kernel` as MessagePack
+    then for each kernel:    mark: 4 bytes   size: u32   CRC-32: u32   a `RecordedKernel` as MessagePack
 
 A writer that is killed leaves part of a record, and the mark finds the next whole one. The count
 tells a file that was cut between two records from a complete one. It never falls, so a file that has
@@ -41,7 +41,7 @@ _MAX_BAD_RECORDS = 1000
 _ENTRY = re.compile(r"\w[\w.-]*/\w[\w.-]*/kernels/([0-9a-f]{64})")
 
 
-class Kernel(msgspec.Struct, frozen=True):
+class RecordedKernel(msgspec.Struct, frozen=True):
     request: Request
     gpu: Profile
     env: dict[str, str] = {}  # TileLang's settings at the time
@@ -58,7 +58,7 @@ class Recorded:
     """A job's kernel that needs no elaborating."""
 
     source: Path
-    kernel: Kernel
+    kernel: RecordedKernel
 
     def __str__(self) -> str:
         return f"{self.source.name}:{self.kernel.request}"
@@ -73,7 +73,7 @@ def is_recording(path: Path) -> bool:
     return path.suffix.lower() == SUFFIX
 
 
-def read(path: Path, wanted: Sequence[Profile] = ()) -> list[Kernel]:
+def read(path: Path, wanted: Sequence[Profile] = ()) -> list[RecordedKernel]:
     """Each kernel once. `wanted` picks among the recorded GPU types, and may name no other."""
     kernels, damage = salvage(path, wanted)
     if damage:
@@ -81,7 +81,7 @@ def read(path: Path, wanted: Sequence[Profile] = ()) -> list[Kernel]:
     return kernels
 
 
-def salvage(path: Path, wanted: Sequence[Profile] = ()) -> tuple[list[Kernel], str | None]:
+def salvage(path: Path, wanted: Sequence[Profile] = ()) -> tuple[list[RecordedKernel], str | None]:
     """As `read`, but a damaged file gives its whole records, and what to tell the user."""
     with errors_named(path), path.open("rb") as file:
         with contextlib.suppress(OSError):  # a file system with no locks has no writers either
@@ -101,7 +101,7 @@ def salvage(path: Path, wanted: Sequence[Profile] = ()) -> tuple[list[Kernel], s
             "Record the program into it again."
         )
     types = _gpu_types(path, [kernel.gpu for kernel in found], wanted)
-    kernels: dict[tuple[str, str], Kernel] = {}
+    kernels: dict[tuple[str, str], RecordedKernel] = {}
     for kernel in found:
         if gpu := types.get(kernel.gpu.name):
             place = gpu.name, kernel.request.key
@@ -110,7 +110,7 @@ def salvage(path: Path, wanted: Sequence[Profile] = ()) -> tuple[list[Kernel], s
     return list(kernels.values()), damage
 
 
-class Writer:
+class RecordingWriter:
     """Appends kernels that the file lacks. Threads and processes may share the file, and a writer."""
 
     def __init__(self, path: Path) -> None:
@@ -139,7 +139,7 @@ class Writer:
             self._catch_up(file)
             return max(count - self._whole, 0)
 
-    def add(self, kernel: Kernel) -> None:
+    def add(self, kernel: RecordedKernel) -> None:
         with self._locked() as (file, count):
             self._catch_up(file)
             if kernel.identity() not in self._known:
@@ -214,7 +214,7 @@ def _read_rest(path: Path, file: BinaryIO) -> bytes:
     return file.read()
 
 
-def _records(path: Path, data: bytes) -> Iterator[tuple[Kernel, slice]]:
+def _records(path: Path, data: bytes) -> Iterator[tuple[RecordedKernel, slice]]:
     """Each whole record, with its place in the data."""
     at = bad = 0
     while 0 <= (at := data.find(_MARK, at)) <= len(data) - _FRAME.size:
@@ -231,9 +231,9 @@ def _records(path: Path, data: bytes) -> Iterator[tuple[Kernel, slice]]:
             at += 1
 
 
-def _decode(path: Path, body: memoryview) -> Kernel:
+def _decode(path: Path, body: memoryview) -> RecordedKernel:
     try:
-        kernel = msgspec.msgpack.decode(body, type=Kernel)
+        kernel = msgspec.msgpack.decode(body, type=RecordedKernel)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise SetupError(f"{path}: a record cannot be understood: {error}.") from None
     request = kernel.request

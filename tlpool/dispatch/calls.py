@@ -18,7 +18,7 @@ from tlpool.core.recording import Recorded
 from tlpool.errors import SetupError, nearest
 from tlpool.jobs import Job
 
-TRIAL = "tlpool.adapter.own_kernels:tiny"
+SELF_TEST = "tlpool.adapter.own_kernels:tiny"
 MAX_CALL_BYTES = 64 << 20
 
 Snapshots = dict[tuple[tuple[str, ...], frozenset[str]], user_files.Snapshot]
@@ -139,9 +139,11 @@ class Packer:
         return {part for flag in flags for part in flag.removeprefix("-I").split(os.sep)}
 
 
-def trial_call(profile: Profile) -> Call:
+def self_test_call(profile: Profile) -> Call:
     return Call(
-        Context(profile, {}), Origin(TRIAL.partition(":")[0], None, ()), pickling.dumps(Job(TRIAL)).parts
+        Context(profile, {}),
+        Origin(SELF_TEST.partition(":")[0], None, ()),
+        pickling.dumps(Job(SELF_TEST)).parts,
     )
 
 

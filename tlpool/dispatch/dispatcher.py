@@ -25,11 +25,11 @@ from tlpool.cache import notes, publishing
 from tlpool.cache.store import Cache, CacheError
 from tlpool.core import messages
 from tlpool.core.build_context import BuildContext
-from tlpool.core.messages import Asked, Built, Elaborated, Outcome
+from tlpool.core.messages import Built, Elaborated, KernelRequest, Outcome
 from tlpool.core.recording import Recorded
 from tlpool.core.request import Request, Usage
 from tlpool.dispatch import scheduler
-from tlpool.dispatch.job_state import Ending, JobFuture, Ledger
+from tlpool.dispatch.job_state import JobFuture, JobState, KeyOutcome
 from tlpool.errors import SetupError
 from tlpool.fleet import local
 from tlpool.nvcc import cubin
@@ -48,32 +48,32 @@ log = logging.getLogger("tlpool")
 
 
 @dataclass(slots=True)
-class _Build:
-    owner: Ledger
+class _PendingBuild:
+    owner: JobState
     context: BuildContext
     timeout: float  # that of its most patient job
     running_with: float = 0.0
 
 
 @dataclass
-class _Worker:
-    offer: local.Offer
+class _WorkerState:
+    offer: local.WorkerOffer
     code: dict[str, None] = field(default_factory=dict)  # digests, least recently used first
 
 
 class Dispatcher:
     def __init__(
-        self, cache: Cache, make_fleet: Callable[[Callable[[local.Event], None]], local.Fleet]
+        self, cache: Cache, make_fleet: Callable[[Callable[[local.FleetEvent], None]], local.Fleet]
     ) -> None:
         self._cache = cache
-        self._events: queue.SimpleQueue[local.Event | Callable[[], object] | None] = queue.SimpleQueue()
+        self._events: queue.SimpleQueue[local.FleetEvent | Callable[[], object] | None] = queue.SimpleQueue()
         self.fleet = make_fleet(self._events.put)
         self._scheduler = scheduler.Scheduler()
         self._ids = itertools.count()
-        self._jobs: dict[int, Ledger] = {}
-        self._builds: dict[str, _Build] = {}
+        self._jobs: dict[int, JobState] = {}
+        self._builds: dict[str, _PendingBuild] = {}
         self._keys: dict[int, str] = {}  # of the builds that have been given out
-        self._workers: dict[str, _Worker] = {}
+        self._workers: dict[str, _WorkerState] = {}
         self._unpublished = 0
         self._served: set[str] = set()
         self._warned: set[str] = set()
@@ -90,10 +90,10 @@ class Dispatcher:
         """Only elaborate. Each request is noted in the cache, and counts as cached."""
         self._skips_builds = True
 
-    def submit(self, ledger: Ledger) -> None:
+    def submit(self, state: JobState) -> None:
         job = next(self._ids)
-        self._events.put(functools.partial(self._accept, job, ledger))
-        ledger.future.add_done_callback(functools.partial(self._on_done, job))
+        self._events.put(functools.partial(self._accept, job, state))
+        state.future.add_done_callback(functools.partial(self._on_done, job))
 
     def close(self) -> None:
         self._events.put(None)
@@ -122,27 +122,27 @@ class Dispatcher:
                 for job in list(self._jobs):
                     self._abandon(job, error)
 
-    def _handle(self, event: local.Event | Callable[[], object]) -> None:
+    def _handle(self, event: local.FleetEvent | Callable[[], object]) -> None:
         match event:
-            case local.Offer():
-                self._workers.setdefault(event.worker, _Worker(event)).offer = event
+            case local.WorkerOffer():
+                self._workers.setdefault(event.worker, _WorkerState(event)).offer = event
                 self._served |= event.gpus
                 self._scheduler.set_worker(event.worker, event.gpus, event.cores)
-            case local.Left():
+            case local.WorkerLeft():
                 self._workers.pop(event.worker, None)
                 self._scheduler.remove_worker(event.worker, event.reason, event.blame)
-            case local.Stranded():
-                self._strand(event)
-            case local.Heard(worker, news):
+            case local.NoEligibleNode():
+                self._fail_unserved(event)
+            case local.WorkerMessage(worker, news):
                 if hasattr(news, "id") and self._scheduler.holds(worker, news.id):
                     self._hear(self._workers[worker].offer, news)
             case _:
                 event()
 
-    def _hear(self, worker: local.Offer, news: messages.News) -> None:
+    def _hear(self, worker: local.WorkerOffer, news: messages.Event) -> None:
         match news:
-            case messages.SetAside():
-                self._scheduler.set_aside(news.id)
+            case messages.Waiting():
+                self._scheduler.mark_waiting(news.id)
             case messages.Lost():
                 self._scheduler.lost(news.id, news.reason)
             case Elaborated():
@@ -160,14 +160,14 @@ class Dispatcher:
 
     def _act(self, decision: scheduler.Decision) -> None:
         match decision:
-            case scheduler.Run():
+            case scheduler.Assign():
                 self._start(decision)
             case scheduler.Stop():
                 self.fleet.send(decision.worker, messages.Cancel(decision.task))
             case scheduler.GiveUp(task, key, reason):
                 outcome = Outcome(Status.CRASHED, f"The job was lost each time that it ran: {reason}.")
                 if key is not None:
-                    self._built(task, Ending(outcome.status, outcome.error), outcome, None)
+                    self._built(task, KeyOutcome(outcome.status, outcome.error), outcome, None)
                 elif task in self._jobs:
                     self._elaborated(Elaborated(task, outcome), None)
             case scheduler.Drop():
@@ -175,39 +175,39 @@ class Dispatcher:
                 if not self._scheduler.is_building(decision.key):
                     self._builds.pop(decision.key, None)
             case scheduler.Finish():
-                if (ledger := self._jobs.pop(decision.job, None)) and ledger.again:
-                    ledger.restart()
-                    self._accept(decision.job, ledger)
-                elif ledger:
-                    result = self._with_compiles_named(ledger.result(self._cache))
+                if (state := self._jobs.pop(decision.job, None)) and state.again:
+                    state.restart()
+                    self._accept(decision.job, state)
+                elif state:
+                    result = self._with_compiles_named(state.result(self._cache))
                     if self._replicators:
-                        self._replicators.submit(self._replicate, ledger, result)
+                        self._replicators.submit(self._replicate, state, result)
                     else:
-                        _resolve(ledger.future, result)
+                        _resolve(state.future, result)
 
-    def _accept(self, job: int, ledger: Ledger) -> None:
-        self._jobs[job] = ledger
-        self._scheduler.submit(job, ledger.future.gpu, ledger.priority)
-        if isinstance(recorded := ledger.future.job.kernel, Recorded):
-            self._elaborated(Elaborated(job, Outcome(Status.BUILT), (self._asked(recorded, ledger),)), None)
+    def _accept(self, job: int, state: JobState) -> None:
+        self._jobs[job] = state
+        self._scheduler.submit(job, state.future.gpu, state.priority)
+        if isinstance(recorded := state.future.job.kernel, Recorded):
+            self._elaborated(Elaborated(job, Outcome(Status.BUILT), (self._asked(recorded, state),)), None)
 
-    def _asked(self, recorded: Recorded, ledger: Ledger) -> Asked:
+    def _asked(self, recorded: Recorded, state: JobState) -> KernelRequest:
         request = recorded.kernel.request
         if request.callbacks:
-            return Asked(request, _RECORDED_CALLBACK.format(request.callbacks[0]))
-        here = context.recorded(request, ledger.call.context.env)
+            return KernelRequest(request, _RECORDED_CALLBACK.format(request.callbacks[0]))
+        here = context.recorded(request, state.call.context.env)
         if self.fleet.ships_code:  # the nodes' nvcc counts, and the caller may have another
             here = msgspec.structs.replace(here, nvcc=None)
-        if objection := ledger.submission.destination.objection(recorded.kernel.cache_dir):
+        if objection := state.submission.destination.objection(recorded.kernel.cache_dir):
             self._warn(objection)  # only a warning, since that may be another machine's folder
-        return Asked(msgspec.structs.replace(request, context=here))
+        return KernelRequest(msgspec.structs.replace(request, context=here))
 
     def _on_done(self, job: int, future: Future[Result]) -> None:
         if future.cancelled():
             future.set_running_or_notify_cancel()  # wakes `wait` and `as_completed`
             self._events.put(functools.partial(self._cancel, job))
 
-    def _cancel(self, job: int) -> Ledger | None:
+    def _cancel(self, job: int) -> JobState | None:
         self._scheduler.cancel(job)
         return self._jobs.pop(job, None)
 
@@ -217,43 +217,43 @@ class Dispatcher:
         with contextlib.suppress(KeyError):
             self._cancel(job)
 
-    def _strand(self, event: local.Stranded) -> None:
-        for job, ledger in list(self._jobs.items()):
-            if ledger.future.gpu != event.gpu:
+    def _fail_unserved(self, event: local.NoEligibleNode) -> None:
+        for job, state in list(self._jobs.items()):
+            if state.future.gpu != event.gpu:
                 continue
             if event.gpu not in self._served:
                 self._abandon(job, SetupError(event.reason))
             else:  # in mid-run, what was built deserves a report
                 self._cancel(job)
                 _resolve(
-                    ledger.future,
-                    Result(job=ledger.future.job, gpu=event.gpu, status=Status.FAILED, error=event.reason),
+                    state.future,
+                    Result(job=state.future.job, gpu=event.gpu, status=Status.FAILED, error=event.reason),
                 )
 
-    def _start(self, run: scheduler.Run) -> None:
+    def _start(self, run: scheduler.Assign) -> None:
         if not self._scheduler.holds(run.worker, run.task):  # overtaken by a later event of the same round
             if run.parked is not None:
                 self.fleet.send(run.worker, messages.Cancel(run.parked))
             return
-        order: messages.Order
+        order: messages.Command
         if run.key is None:
-            ledger = self._jobs[run.task]
-            order = messages.Elaborate(run.task, run.priority, ledger.timeout, ledger.call)
+            state = self._jobs[run.task]
+            order = messages.Elaborate(run.task, run.priority, state.timeout, state.call)
         else:
             build = self._builds[run.key]
-            ledger, build.running_with, self._keys[run.task] = build.owner, build.timeout, run.key
+            state, build.running_with, self._keys[run.task] = build.owner, build.timeout, run.key
             note = publishing.note_of(self._cache, run.key)
             if note is None:
                 if run.parked is not None:  # or the worker would hold its batches for this kernel
                     self.fleet.send(run.worker, messages.Cancel(run.parked))
                 failure = Outcome(Status.FAILED, f"The cache {self._cache.root} was cleared during the run.")
-                self._built(run.task, Ending(failure.status, failure.error), failure, None)
+                self._built(run.task, KeyOutcome(failure.status, failure.error), failure, None)
                 return
             order = messages.Build(
-                run.task, run.priority, build.timeout, ledger.call, note.request, run.parked
+                run.task, run.priority, build.timeout, state.call, note.request, run.parked
             )
-        if ledger.code:
-            self._send_code(run.worker, ledger.code)
+        if state.code:
+            self._send_code(run.worker, state.code)
         self.fleet.send(run.worker, order)
 
     def _send_code(self, worker: str, code: messages.Code) -> None:
@@ -265,40 +265,40 @@ class Dispatcher:
         self.fleet.send(worker, code)
         if len(held) > SPARE_CODE:
             owners = (*self._jobs.values(), *(build.owner for build in self._builds.values()))
-            needed = {ledger.code.digest for ledger in owners if ledger.code}
+            needed = {state.code.digest for state in owners if state.code}
             for digest in [digest for digest in held if digest not in needed][:-SPARE_CODE]:
                 del held[digest]
                 self.fleet.send(worker, messages.Forget(digest))
 
-    def _elaborated(self, news: Elaborated, worker: local.Offer | None) -> None:
-        ledger = self._jobs[news.id]
-        ledger.charge(news.outcome, worker.node if worker else None)
-        ledger.failure = None if news.outcome.status.ok else news.outcome
+    def _elaborated(self, news: Elaborated, worker: local.WorkerOffer | None) -> None:
+        state = self._jobs[news.id]
+        state.charge(news.outcome, worker.node if worker else None)
+        state.failure = None if news.outcome.status.ok else news.outcome
         for line in news.outcome.log.splitlines():
             if line.startswith(messages.WARNING_MARK):
                 self._warn(line.removeprefix(messages.WARNING_MARK))
         missing = {}
         for asked in news.asked:
-            asked = self._vetted(asked, ledger)
-            ledger.note(asked)
+            asked = self._vetted(asked, state)
+            state.note(asked)
             if asked.request and not asked.error:
                 if worker and worker.foreign_paths:
-                    self._warn_of_paths(ledger, asked, worker)
-                if ending := self._look_up(asked.request, ledger.future.gpu):
-                    ledger.endings[asked.request.key] = ending
+                    self._warn_of_paths(state, asked, worker)
+                if ending := self._look_up(asked.request, state.future.gpu):
+                    state.endings[asked.request.key] = ending
                 else:
                     missing[asked.request.key] = asked.request.context
         for key in self._scheduler.elaborated(news.id, missing):
-            self._builds[key] = _Build(ledger, missing[key], ledger.timeout)
+            self._builds[key] = _PendingBuild(state, missing[key], state.timeout)
         for key in missing:
-            self._builds[key].timeout = max(self._builds[key].timeout, ledger.timeout)
-            ledger.again |= missing[key] != self._builds[key].context
+            self._builds[key].timeout = max(self._builds[key].timeout, state.timeout)
+            state.again |= missing[key] != self._builds[key].context
 
-    def _vetted(self, asked: Asked, ledger: Ledger) -> Asked:
+    def _vetted(self, asked: KernelRequest, state: JobState) -> KernelRequest:
         """With an error, if the program would not get this kernel though it were built."""
         if asked.request is None or asked.error:
             return asked
-        destination, origin = ledger.submission.destination, ledger.call.origin
+        destination, origin = state.submission.destination, state.call.origin
         if origin.linked and origin.file and asked.request.holds(origin.file):
             self._warn(
                 f"A kernel's key holds the path {origin.file}, as `T.device_assert` puts it there. A program "
@@ -308,9 +308,9 @@ class Dispatcher:
         if error and destination.is_named:
             self._warn(error)
             error = None
-        return msgspec.structs.replace(asked, error=error or ledger.submission.conflict(asked.request))
+        return msgspec.structs.replace(asked, error=error or state.submission.conflict(asked.request))
 
-    def _look_up(self, request: Request, gpu: str) -> Ending | None:
+    def _look_up(self, request: Request, gpu: str) -> KeyOutcome | None:
         """None if the request has to wait for a build."""
         if self._scheduler.is_building(request.key):
             return None
@@ -322,32 +322,34 @@ class Dispatcher:
                 self._cache.make_tilelangs_folders(request.entry)
             if unwritable := self._cache.unwritable:
                 if not path or self._cache.missing_folder(request.entry):
-                    return Ending(Status.FAILED, unwritable)
-                return Ending(
+                    return KeyOutcome(Status.FAILED, unwritable)
+                return KeyOutcome(
                     Status.CACHED, None, path, note.usage if note else _usage(path), request=request
                 )
             if note is None:
                 note = notes.Note(notes.FORMAT_VERSION, gpu, request, _usage(path) if path else Usage())
                 notes.write(self._cache, note)
         except CacheError as error:
-            return Ending(Status.FAILED, str(error))
-        return Ending(Status.CACHED, None, path, note.usage) if path or self._skips_builds else None
+            return KeyOutcome(Status.FAILED, str(error))
+        return KeyOutcome(Status.CACHED, None, path, note.usage) if path or self._skips_builds else None
 
     def _publish(self, news: Built, key: str, node: str) -> None:
         """Runs on a publisher's thread, since syncing files is slow."""
-        ending = Ending(news.outcome.status, news.outcome.error, rejected=news.outcome.rejected)
+        ending = KeyOutcome(news.outcome.status, news.outcome.error, rejected=news.outcome.rejected)
         if news.outcome.status.ok:
             try:
-                ending = Ending(Status.BUILT, None, publishing.publish(self._cache, key, news), news.usage)
+                ending = KeyOutcome(
+                    Status.BUILT, None, publishing.publish(self._cache, key, news), news.usage
+                )
             except Exception as error:
-                ending = Ending(Status.FAILED, str(error))
+                ending = KeyOutcome(Status.FAILED, str(error))
         self._events.put(functools.partial(self._published, news.id, ending, news.outcome, node))
 
-    def _published(self, task: int, ending: Ending, outcome: Outcome, node: str) -> None:
+    def _published(self, task: int, ending: KeyOutcome, outcome: Outcome, node: str) -> None:
         self._unpublished -= 1
         self._built(task, ending, outcome, node)
 
-    def _built(self, task: int, ending: Ending, outcome: Outcome, node: str | None) -> None:
+    def _built(self, task: int, ending: KeyOutcome, outcome: Outcome, node: str | None) -> None:
         key, waiters = self._scheduler.built(task)
         self._keys.pop(task, None)
         for job in waiters:
@@ -359,9 +361,9 @@ class Dispatcher:
                 ending if first or not ending.status.ok else replace(ending, status=Status.CACHED)
             )
 
-    def _replicate(self, ledger: Ledger, result: Result) -> None:
-        paths = [os.path.join(*end.path.parts[-4:]) for end in ledger.endings.values() if end.path]
-        built = (notes.read(self._cache, key) for key, end in ledger.endings.items() if end.path)
+    def _replicate(self, state: JobState, result: Result) -> None:
+        paths = [os.path.join(*end.path.parts[-4:]) for end in state.endings.values() if end.path]
+        built = (notes.read(self._cache, key) for key, end in state.endings.items() if end.path)
         paths += [alias for note in built if note for alias in note.request.alias_entries]
         try:
             self.fleet.replicate(result.gpu, paths)
@@ -369,7 +371,7 @@ class Dispatcher:
             result = replace(
                 result, status=Status.FAILED, error=f"The kernel was built, but not replicated: {error}"
             )
-        _resolve(ledger.future, result)
+        _resolve(state.future, result)
 
     def _with_compiles_named(self, result: Result) -> Result:
         for line in result.log.splitlines():
@@ -385,7 +387,7 @@ class Dispatcher:
                 result = replace(result, log=f"{result.log}{warning}\n")
         return result
 
-    def _warn_of_paths(self, ledger: Ledger, asked: Asked, worker: local.Offer) -> None:
+    def _warn_of_paths(self, state: JobState, asked: KernelRequest, worker: local.WorkerOffer) -> None:
         assert asked.request is not None
         for path in worker.foreign_paths:
             if asked.request.holds(path):
@@ -393,7 +395,7 @@ class Dispatcher:
                     f"A kernel's key holds the install path {path} of node {worker.node}. Machines that "
                     "install the library elsewhere will miss it. Install it at one path everywhere."
                 )
-                ledger.log += warning + "\n"
+                state.log += warning + "\n"
                 self._warn(warning)
 
     def _warn(self, warning: str) -> None:

@@ -12,7 +12,7 @@ from tlpool.core.gpus import Profile
 from tlpool.dispatch.calls import Packer, Snapshots
 from tlpool.dispatch.destination import Destination
 from tlpool.dispatch.dispatcher import Dispatcher
-from tlpool.dispatch.job_state import JobFuture, Ledger, Submission
+from tlpool.dispatch.job_state import JobFuture, JobState, Submission
 from tlpool.errors import SetupError
 from tlpool.jobs import Job, not_a_job
 from tlpool.results import Result
@@ -20,7 +20,7 @@ from tlpool.results import Result
 _MAX_PRIORITY = 1 << 60
 
 
-class Intake:
+class Executor:
     def __init__(
         self, cache: Cache, dispatcher: Dispatcher, timeout: float, env: Mapping[str, str], is_named: bool
     ) -> None:
@@ -76,7 +76,7 @@ class Intake:
                 self._check_open()
                 self._pending.add(future)
                 future.add_done_callback(self._pending.discard)
-                self.dispatcher.submit(Ledger(future, call, code, timeout, priority, submission))
+                self.dispatcher.submit(JobState(future, call, code, timeout, priority, submission))
             yield future
 
     def close(self, cancel: bool) -> None:

@@ -13,7 +13,7 @@ from tlpool.adapter import load
 from tlpool.cache import notes
 from tlpool.cache.store import Cache
 from tlpool.core.build_context import BuildContext
-from tlpool.core.messages import Asked, Call, Code, Outcome
+from tlpool.core.messages import Call, Code, KernelRequest, Outcome
 from tlpool.core.request import Request, Usage
 from tlpool.dispatch.destination import Destination
 from tlpool.errors import JobsFailed
@@ -38,7 +38,7 @@ class JobFuture(Future[Result]):
 
 
 @dataclass(frozen=True, slots=True)
-class Ending:
+class KeyOutcome:
     """What became of a key."""
 
     status: Status
@@ -72,8 +72,8 @@ class Submission:
 
 
 @dataclass(frozen=True, slots=True)
-class _Line:
-    """An `Asked` without its TIR, which must not stay in memory."""
+class _ArtifactRow:
+    """An `KernelRequest` without its TIR, which must not stay in memory."""
 
     artifact: Artifact
     tuner: int | None
@@ -81,7 +81,7 @@ class _Line:
 
 
 @dataclass(slots=True, eq=False)
-class Ledger:
+class JobState:
     future: JobFuture
     call: Call
     code: Code | None
@@ -94,8 +94,8 @@ class Ledger:
     log: str = ""
     seconds: dict[str, float] = field(default_factory=dict)
     spans: tuple[Span, ...] = ()
-    lines: list[_Line] = field(default_factory=list)
-    endings: dict[str, Ending] = field(default_factory=dict)
+    lines: list[_ArtifactRow] = field(default_factory=list)
+    endings: dict[str, KeyOutcome] = field(default_factory=dict)
 
     def charge(self, outcome: Outcome, node: str | None) -> None:
         self.node = node or self.node
@@ -108,12 +108,12 @@ class Ledger:
         self.lines.clear()
         self.endings.clear()
 
-    def note(self, asked: Asked) -> None:
+    def note(self, asked: KernelRequest) -> None:
         artifact = Artifact(status=Status.FAILED, name="", error=asked.error, config=asked.config)
         if request := asked.request:
             described = ("name", "key", "params", "arch", "backend")
             artifact = replace(artifact, **{name: getattr(request, name) for name in described})
-        self.lines.append(_Line(artifact, asked.tuner, asked.at_import))
+        self.lines.append(_ArtifactRow(artifact, asked.tuner, asked.at_import))
 
     def result(self, cache: Cache) -> Result:
         lines = [replace(line, artifact=self._ended(line.artifact, cache)) for line in self.lines]
@@ -156,7 +156,7 @@ class Ledger:
         )
 
 
-def _load(cache: Cache, key: str, ending: Ending) -> Any:
+def _load(cache: Cache, key: str, ending: KeyOutcome) -> Any:
     note = notes.read(cache, key)
     request, path = note.request if note else ending.request, ending.path
     if request is None or path is None or not path.is_dir():

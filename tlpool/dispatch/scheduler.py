@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
-# Per core: tasks that a worker has yet to get through, and all its tasks with those set aside.
+# Per core: tasks that a worker has yet to get through, and all its tasks with those waiting.
 WINDOW = 3
 CAPACITY = 96
 # A task that was lost this often is a suspect: with each further loss it shares a worker with half as
@@ -20,7 +20,7 @@ MAX_STRIKES = 4  # those past SUSPECT count only when it ran alone
 
 
 @dataclass(frozen=True)
-class Run:
+class Assign:
     worker: str
     task: int
     key: str | None  # None for an elaboration, whose task id is its job's
@@ -56,7 +56,7 @@ class Finish:
     job: int
 
 
-Decision = Run | Stop | GiveUp | Drop | Finish
+Decision = Assign | Stop | GiveUp | Drop | Finish
 
 
 @dataclass(slots=True, eq=False)
@@ -68,7 +68,7 @@ class _Task:
     waiters: dict[int, str] | None = None  # a build's jobs and their GPU types, first come first
     strikes: float = 0
     limit: float = math.inf  # the most tasks that its worker may hold, itself included
-    worker: "_Worker | None" = None
+    worker: "_WorkerLoad | None" = None
     ticket: int | None = None  # its live place in a queue; other places are stale
 
 
@@ -76,12 +76,12 @@ _Place = tuple[int, bool, int, _Task]  # in a queue
 
 
 @dataclass(slots=True, eq=False)
-class _Worker:
+class _WorkerLoad:
     name: str
     gpus: Collection[str] = ()
     cores: int = 0
     tasks: set[int] = field(default_factory=set)
-    active: set[int] = field(default_factory=set)  # the tasks not set aside
+    active: set[int] = field(default_factory=set)  # the tasks not waiting
     limits: dict[int, float] = field(default_factory=dict)  # of the suspects among them
 
     def room(self) -> bool:
@@ -95,7 +95,7 @@ class _Worker:
 
 class Scheduler:
     def __init__(self) -> None:
-        self._workers: dict[str, _Worker] = {}
+        self._workers: dict[str, _WorkerLoad] = {}
         self._tasks: dict[int, _Task] = {}
         self._builds: dict[str, _Task] = {}
         self._waits: dict[int, set[str]] = {}
@@ -113,20 +113,20 @@ class Scheduler:
         return {name: len(worker.tasks) for name, worker in self._workers.items()}
 
     def holds(self, worker: str, task: int) -> bool:
-        """False for news of a task that was since stopped or moved."""
+        """False for a message about a task that was since stopped or moved."""
         return worker in self._workers and task in self._workers[worker].tasks
 
     def is_building(self, key: str) -> bool:
         return key in self._builds
 
     def set_worker(self, name: str, gpus: Collection[str], cores: int) -> None:
-        worker = self._workers.setdefault(name, _Worker(name))
+        worker = self._workers.setdefault(name, _WorkerLoad(name))
         worker.gpus, worker.cores = gpus, cores
 
     def remove_worker(self, name: str, reason: str, blame: bool = True) -> None:
         if worker := self._workers.pop(name, None):
             for task, crowd in [(task, worker.crowd(task)) for task in sorted(worker.tasks, key=abs)]:
-                # A task that was set aside runs no user code, so it is a less likely cause.
+                # A task that was waiting runs no user code, so it is a less likely cause.
                 likely = task in worker.active or task in worker.limits
                 self._strike(self._tasks[task], reason, (1 if likely else 0.5) if blame else 0, crowd)
 
@@ -134,7 +134,7 @@ class Scheduler:
         self._tasks[job] = _Task(job, gpu, priority)
         self._enqueue(self._tasks[job])
 
-    def set_aside(self, task: int) -> None:
+    def mark_waiting(self, task: int) -> None:
         if worker := self._tasks[task].worker:
             worker.active.discard(task)
 
@@ -193,19 +193,19 @@ class Scheduler:
 
     def decide(self, feed: bool = True) -> list[Decision]:
         # One task per worker per round, so that a short queue is spread over all of them.
-        hungry = (
+        with_room = (
             [worker for worker in self._workers.values() if worker.room()] if feed and +self._queued else []
         )
-        hungry.sort(key=lambda worker: len(worker.tasks) / worker.cores)
+        with_room.sort(key=lambda worker: len(worker.tasks) / worker.cores)
         claimed: list[_Place] = []
-        while hungry:
-            hungry = [worker for worker in hungry if self._feed(worker, claimed) and worker.room()]
+        while with_room:
+            with_room = [worker for worker in with_room if self._feed(worker, claimed) and worker.room()]
         for place in claimed:
             heapq.heappush(self._queues[place[-1].gpu], place)
         decisions, self._decisions = self._decisions, []
         return decisions
 
-    def _feed(self, worker: _Worker, claimed: list[_Place]) -> bool:
+    def _feed(self, worker: _WorkerLoad, claimed: list[_Place]) -> bool:
         if (task := self._next(worker)) is None:
             return False
         if len(worker.tasks) < task.limit:
@@ -218,7 +218,7 @@ class Scheduler:
             claimed.append(heapq.heappop(self._queues[task.gpu]))
         return False
 
-    def _next(self, worker: _Worker) -> _Task | None:
+    def _next(self, worker: _WorkerLoad) -> _Task | None:
         heads = [head for gpu in worker.gpus if (head := self._head(gpu))]
         return min(heads)[-1] if heads else None
 
@@ -279,14 +279,14 @@ class Scheduler:
             task.ticket = None
             self._queued[task.gpu] -= 1
 
-    def _assign(self, task: _Task, worker: _Worker, parked: int | None = None) -> None:
+    def _assign(self, task: _Task, worker: _WorkerLoad, parked: int | None = None) -> None:
         self._dequeue(task)
         task.worker = worker
         worker.tasks.add(task.id)
         worker.active.add(task.id)
         if task.limit < math.inf:
             worker.limits[task.id] = task.limit
-        self._decisions.append(Run(worker.name, task.id, task.key, task.priority, parked))
+        self._decisions.append(Assign(worker.name, task.id, task.key, task.priority, parked))
 
     def _unassign(self, task: _Task) -> None:
         self._dequeue(task)

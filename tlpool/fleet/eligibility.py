@@ -4,19 +4,19 @@ from collections.abc import Callable, Sequence
 
 from tlpool.core.gpus import Profile
 from tlpool.fleet import placement
-from tlpool.fleet.placement import Facts, Node
+from tlpool.fleet.placement import Node, NodeFacts
 from tlpool.results import headline
 
 
-class Vetting:
-    def __init__(self, policy: str, caller: Facts, warn: Callable[[str], object]) -> None:
+class Eligibility:
+    def __init__(self, policy: str, caller: NodeFacts, warn: Callable[[str], object]) -> None:
         self._policy = policy
         self._caller = caller
         self._warn = warn
-        self._standards: dict[str, tuple[Facts, str]] = {}
+        self._standards: dict[str, tuple[NodeFacts, str]] = {}
         self._settled: set[str] = set()  # the types whose own nodes have set their standard
         self._said: set[str] = set()
-        self.facts: dict[Node, Facts] = {}
+        self.facts: dict[Node, NodeFacts] = {}
         self.dropped: dict[Node, str] = {}
 
     def drop(self, node: Node, reason: str) -> None:

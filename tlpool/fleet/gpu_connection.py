@@ -11,19 +11,19 @@ from tlpool.core.gpus import LocalCard, Profile, visible
 from tlpool.errors import SetupError
 from tlpool.process.handle import WorkerGone, WorkerHandle
 
-KEEPER = "tlpool.tune.gpu_supervisor"
+SUPERVISOR = "tlpool.tune.gpu_supervisor"
 LOCK_FOLDER = "/tmp"  # not TMPDIR: every user of the machine must find the same file
 
 log = logging.getLogger("tlpool")
 
 
-class Line(Protocol):
-    """The way to one GPU's keeper. Its calls raise WorkerGone."""
+class GpuConnection(Protocol):
+    """The way to one GPU's supervisor. Its calls raise WorkerGone."""
 
     def open(self) -> None:
-        """Wait until the GPU is reserved, and start a keeper in place of any earlier one."""
+        """Wait until the GPU is reserved, and start a supervisor in place of any earlier one."""
 
-    def send(self, order: bytes) -> None: ...
+    def send(self, command: bytes) -> None: ...
 
     def receive(self) -> bytes: ...
 
@@ -31,14 +31,14 @@ class Line(Protocol):
         """Give the GPU back for good. Any thread may call this."""
 
 
-class KeeperOwner:
-    """The end of a line that is on the GPU's own machine."""
+class GpuHost:
+    """The end of a connection that is on the GPU's own machine."""
 
     _handle: WorkerHandle | None = None
 
-    def send(self, order: bytes) -> None:
+    def send(self, command: bytes) -> None:
         assert self._handle is not None
-        self._handle.send(order)
+        self._handle.send(command)
 
     def receive(self) -> bytes:
         assert self._handle is not None
@@ -50,10 +50,10 @@ class KeeperOwner:
 
     def _start(self, device: str) -> None:
         self.stop()
-        self._handle = WorkerHandle(KEEPER, device)
+        self._handle = WorkerHandle(SUPERVISOR, device)
 
 
-class LocalLine(KeeperOwner):
+class LocalGpuConnection(GpuHost):
     def __init__(self, uuid: str) -> None:
         """An empty `uuid` stands for the CPU, which nobody reserves."""
         self._uuid = uuid
@@ -105,9 +105,9 @@ def _open_lock(path: str) -> int:
         return descriptor
 
 
-def local_lines(profile: Profile) -> list[Line]:
+def local_gpus(profile: Profile) -> list[GpuConnection]:
     if profile.kind == "c":
-        return [LocalLine("")]
+        return [LocalGpuConnection("")]
     cards: list[LocalCard] = visible(gpus.local_cards(), os.environ.get("CUDA_VISIBLE_DEVICES"))
     fitting = [
         card for card in cards if is_of_type(card.name, f"sm_{card.capability.replace('.', '')}", profile)
@@ -118,7 +118,7 @@ def local_lines(profile: Profile) -> list[Line]:
             f"Tuning for {profile.name} needs such a card, and this machine shows {found}. Run it where "
             "the card is, or give a cluster's address. `tlpool warm` builds the configs anywhere."
         )
-    return [LocalLine(card.uuid) for card in fitting if card.name == fitting[0].name]
+    return [LocalGpuConnection(card.uuid) for card in fitting if card.name == fitting[0].name]
 
 
 def is_of_type(model: str, arch: str, profile: Profile) -> bool:

@@ -13,12 +13,12 @@ from tlpool.core.gpus import Profile
 from tlpool.process import capacity, framing, limits
 from tlpool.process.handle import WorkerGone, WorkerHandle
 
-NEWS = framing.Decoder(messages.News)
+EVENT = framing.Decoder(messages.Event)
 MAX_FALSE_STARTS = 4
 
 
 @dataclass(frozen=True)
-class Offer:
+class WorkerOffer:
     """A worker is ready, or its GPU types or cores have changed."""
 
     worker: str
@@ -29,27 +29,27 @@ class Offer:
 
 
 @dataclass(frozen=True)
-class Left:
+class WorkerLeft:
     worker: str
     reason: str
     blame: bool = True  # whether one of its tasks may be the cause
 
 
 @dataclass(frozen=True)
-class Heard:
+class WorkerMessage:
     worker: str
-    news: messages.News
+    event: messages.Event
 
 
 @dataclass(frozen=True)
-class Stranded:
+class NoEligibleNode:
     """Nothing can build for this GPU type."""
 
     gpu: str
     reason: str
 
 
-Event = Offer | Left | Heard | Stranded
+FleetEvent = WorkerOffer | WorkerLeft | WorkerMessage | NoEligibleNode
 
 
 class Fleet(Protocol):
@@ -58,7 +58,7 @@ class Fleet(Protocol):
     def admit(self, profile: Profile) -> None:
         """Prepare to build for a GPU type, or raise SetupError."""
 
-    def send(self, worker: str, order: messages.Order) -> None: ...
+    def send(self, worker: str, command: messages.Command) -> None: ...
 
     def note_demand(self, queued: Mapping[str, int], load: Mapping[str, int]) -> None:
         """Tasks that wait, by GPU type, and tasks that are held, by worker."""
@@ -76,7 +76,7 @@ class LocalFleet:
 
     def __init__(
         self,
-        emit: Callable[[Event], None],
+        emit: Callable[[FleetEvent], None],
         cache: Cache,
         cores: int | None,
         batch: bool,
@@ -102,15 +102,15 @@ class LocalFleet:
             self._gpus |= {profile.name}
             self._offer()
 
-    def send(self, worker: str, order: messages.Order) -> None:
+    def send(self, worker: str, command: messages.Command) -> None:
         with self._lock:
             handle = self._handle if worker == self._name else None
         if handle:
-            handle.send(framing.encode(order))
+            handle.send(framing.encode(command))
 
     def note_demand(self, queued: Mapping[str, int], load: Mapping[str, int]) -> None:
         for gpu in queued if self._fault else ():
-            self._emit(Stranded(gpu, self._fault or ""))
+            self._emit(NoEligibleNode(gpu, self._fault or ""))
 
     def replicate(self, gpu: str, entries: Sequence[str]) -> None:
         """This machine is the only node."""
@@ -123,7 +123,7 @@ class LocalFleet:
 
     def _offer(self) -> None:
         if self._ready:
-            self._emit(Offer(self._name, self._start.node, self._gpus, self._cores))
+            self._emit(WorkerOffer(self._name, self._start.node, self._gpus, self._cores))
 
     def _keep_worker(self) -> None:
         generation = false_starts = 0
@@ -142,7 +142,7 @@ class LocalFleet:
                 reason = self._fault or "the pool closed"
             with self._lock:
                 self._ready = False
-                self._emit(Left(self._name, reason))
+                self._emit(WorkerLeft(self._name, reason))
             if self._handle:
                 self._handle.close()
 
@@ -152,18 +152,18 @@ class LocalFleet:
                 return
             self._name = name
             handle = self._handle = WorkerHandle(env=self._env)
-        for order in (self._start, messages.Cores(self._cores)):
-            handle.send(framing.encode(order))
+        for command in (self._start, messages.SetCores(self._cores)):
+            handle.send(framing.encode(command))
         while True:
-            match news := NEWS.decode(handle.receive()):
+            match event := EVENT.decode(handle.receive()):
                 case messages.Ready():
                     with self._lock:
                         self._ready = True
                         self._offer()
                 case messages.Broken():
-                    self._fault = news.error
+                    self._fault = event.error
                     return
                 case messages.Heartbeat():
                     pass
                 case _:
-                    self._emit(Heard(name, news))
+                    self._emit(WorkerMessage(name, event))

@@ -21,7 +21,7 @@ class Node:
     cores: int
 
 
-class Facts(msgspec.Struct, frozen=True):
+class NodeFacts(msgspec.Struct, frozen=True):
     """What a machine says of itself."""
 
     toolchain: toolchain.Toolchain
@@ -31,9 +31,9 @@ class Facts(msgspec.Struct, frozen=True):
     compilers: dict[str, str] = {}  # NVRTC and CuTeDSL, where pip installed them
 
 
-def own_facts() -> Facts:
+def own_facts() -> NodeFacts:
     tools = toolchain.has_hipcc(), toolchain.optional_compilers()
-    return Facts(toolchain.describe(), gpus.local_card(), tuple(user_files.library_path()), *tools)
+    return NodeFacts(toolchain.describe(), gpus.local_card(), tuple(user_files.library_path()), *tools)
 
 
 def labels_of(profile: Profile) -> Sequence[str]:
@@ -67,7 +67,7 @@ def no_fit(profile: Profile, nodes: Iterable[Node], placement: str) -> str:
     )
 
 
-def reference(profile: Profile, known: Mapping[Node, Facts], caller: Facts) -> tuple[Facts, str]:
+def reference(profile: Profile, known: Mapping[Node, NodeFacts], caller: NodeFacts) -> tuple[NodeFacts, str]:
     """The machine that will use the kernels, and its name: the commonest of the type, else the caller."""
     typed = [facts for node, facts in known.items() if is_of_type(node, profile)]
     name = f"the {profile.name} nodes"
@@ -77,7 +77,7 @@ def reference(profile: Profile, known: Mapping[Node, Facts], caller: Facts) -> t
     if not typed or profile.kind == "c":
         return caller, "this machine"
 
-    def keyed(facts: Facts) -> tuple[object, ...]:
+    def keyed(facts: NodeFacts) -> tuple[object, ...]:
         return facts.toolchain.tilelang, facts.toolchain.nvcc, facts.toolchain.machine
 
     counts = Counter(map(keyed, typed))
@@ -86,7 +86,7 @@ def reference(profile: Profile, known: Mapping[Node, Facts], caller: Facts) -> t
     return chosen, name
 
 
-def objection(node: Node, facts: Facts, profile: Profile, standard: tuple[Facts, str]) -> str | None:
+def objection(node: Node, facts: NodeFacts, profile: Profile, standard: tuple[NodeFacts, str]) -> str | None:
     """Why a node is left out, and what to do."""
     if profile.kind == "hip" and not facts.hipcc:
         return f"Node {node.name} is left out for {profile.name}: it has no hipcc. Install ROCm there."
@@ -96,7 +96,7 @@ def objection(node: Node, facts: Facts, profile: Profile, standard: tuple[Facts,
     )
 
 
-def compiler_warning(node: Node, facts: Facts, standard: tuple[Facts, str]) -> str | None:
+def compiler_warning(node: Node, facts: NodeFacts, standard: tuple[NodeFacts, str]) -> str | None:
     """Not an objection, since most jobs use neither compiler."""
     for name, version in facts.compilers.items():
         if (expected := standard[0].compilers.get(name, version)) != version:
@@ -107,7 +107,7 @@ def compiler_warning(node: Node, facts: Facts, standard: tuple[Facts, str]) -> s
     return None
 
 
-def card_warning(node: Node, facts: Facts, profile: Profile) -> str | None:
+def card_warning(node: Node, facts: NodeFacts, profile: Profile) -> str | None:
     """Ray's labels are coarse: a PCIe card with fewer SMs has the SXM card's label."""
     expected = profile.properties.get("name")
     if facts.card is None or expected in (None, facts.card) or not is_of_type(node, profile):
@@ -121,7 +121,7 @@ def card_warning(node: Node, facts: Facts, profile: Profile) -> str | None:
 
 
 @dataclass(frozen=True)
-class Bidder:
+class NodeLoad:
     """A node, as the sharing of cores sees it."""
 
     gpus: Sequence[str]
@@ -130,20 +130,20 @@ class Bidder:
     obtainable: int  # its cores, less those that other work is known to occupy
 
 
-def share_cores(bidders: Sequence[Bidder], queued: Mapping[str, int], limit: int | None) -> list[int]:
+def share_cores(nodes: Sequence[NodeLoad], queued: Mapping[str, int], limit: int | None) -> list[int]:
     """How many cores to ask for on each node: one a task, on as few nodes as will do."""
     unserved = Counter(queued)
-    budget = sum(bidder.cores for bidder in bidders) if limit is None else limit
-    busy = sum(bidder.load > 0 for bidder in bidders)
+    budget = sum(node.cores for node in nodes) if limit is None else limit
+    busy = sum(node.load > 0 for node in nodes)
     wants = []
-    for bidder in bidders:
-        busy -= bidder.load > 0
-        demand = bidder.load + sum(unserved[gpu] for gpu in bidder.gpus)
-        want = max(min(demand, bidder.cores, budget - busy), int(bidder.load > 0))
-        got = min(want, bidder.obtainable)
+    for node in nodes:
+        busy -= node.load > 0
+        demand = node.load + sum(unserved[gpu] for gpu in node.gpus)
+        want = max(min(demand, node.cores, budget - busy), int(node.load > 0))
+        got = min(want, node.obtainable)
         budget -= got
-        spare = max(got - bidder.load, 0)
-        for gpu in bidder.gpus:
+        spare = max(got - node.load, 0)
+        for gpu in node.gpus:
             served = min(spare, unserved[gpu])
             unserved[gpu] -= served
             spare -= served

@@ -13,7 +13,7 @@ from tlpool.core.gpus import Profile
 from tlpool.errors import SetupError
 from tlpool.intercept.boot.sitecustomize import Finder
 from tlpool.process import session
-from tlpool.process.session import Kind, Session
+from tlpool.process.session import Notice, Session
 
 _STOP_SECONDS = 30
 
@@ -62,7 +62,7 @@ def importing(name: str, execute: Callable[[], None]) -> None:
             _hook()
         except SetupError as error:
             if _inherited:
-                stop(Kind.FATAL, str(error))
+                stop(Notice.FATAL, str(error))
             raise
     elif (gpu := simulated()) and "torch" in sys.modules:
         from tlpool.adapter.simulated_gpu import device
@@ -75,12 +75,12 @@ def simulated() -> Profile | None:
     return next((each.profile for each in sessions if each.profile), None)
 
 
-def tell(kind: Kind, text: str) -> None:
+def tell(kind: Notice, text: str) -> None:
     for each in sessions:
         each.tell(kind, text)
 
 
-def stop(kind: Kind, text: str) -> NoReturn:
+def stop(kind: Notice, text: str) -> NoReturn:
     """End the program. An exception would not: autotuners and servers catch them all."""
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(Exception):
@@ -93,7 +93,7 @@ def stop(kind: Kind, text: str) -> NoReturn:
 
 
 def _refused(question: str) -> None:
-    tell(Kind.ERROR, question)
+    tell(Notice.ERROR, question)
 
 
 @functools.cache

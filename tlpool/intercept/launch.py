@@ -13,7 +13,7 @@ import psutil
 
 from tlpool.errors import SetupError
 from tlpool.process import system
-from tlpool.process.session import Journal, Kind
+from tlpool.process.session import Journal, Notice
 
 _FORWARDED = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}
 _POLL_SECONDS = 0.1
@@ -35,15 +35,15 @@ def run(command: Sequence[str], env: Mapping[str, str], journal: Journal, warn: 
     except OSError as error:
         hint = f" Write `-- python {command[0]}`." if command[0].lower().endswith(".py") else ""
         raise SetupError(f"The command {command[0]} cannot be run: {error.strerror}.{hint}") from None
-    with contextlib.closing(_Witness(prepare)) as witness:
+    with contextlib.closing(_SignalProbe(prepare)) as witness:
         while True:
             status = program.poll()
-            for kind, text in journal.news():
-                if kind is Kind.WARNING:
+            for kind, text in journal.unread():
+                if kind is Notice.WARNING:
                     warn(text)
             if status is not None:
                 return status
-            if journal.heard[Kind.MISS] or journal.heard[Kind.FATAL]:
+            if journal.heard[Notice.MISS] or journal.heard[Notice.FATAL]:
                 _end_all(program)
             elif (sent := signal.sigtimedwait({*watched, signal.SIGCHLD}, _POLL_SECONDS)) and (
                 sent.si_signo in watched
@@ -64,7 +64,7 @@ def exit_as(status: int) -> NoReturn:
     sys.exit(status if status >= 0 else 128 - status)  # process 1 of a container survives its own signals
 
 
-class _Witness:
+class _SignalProbe:
     """An idle process that dies of a signal to the whole group, such as Ctrl-C.
 
     The program has had such a signal already, and a second one would cut its clean-up short.

@@ -30,10 +30,10 @@ from tlpool.core import gpus, recording
 from tlpool.core.gpus import Profile
 from tlpool.core.request import Request
 from tlpool.intercept import attach
-from tlpool.process.session import Kind, Session
+from tlpool.process.session import Notice, Session
 
 _tuner: ContextVar[str | None] = ContextVar("tuner", default=None)
-_writers: dict[str, recording.Writer] = {}  # by journal
+_writers: dict[str, recording.RecordingWriter] = {}  # by journal
 
 
 def install(simulated: Profile | None) -> None:
@@ -43,7 +43,7 @@ def install(simulated: Profile | None) -> None:
         device.install(simulated)
         capture.install()
         capture.begin().on_request = _on_captured
-        fake_ops.on_fake_path = functools.partial(attach.tell, Kind.WARNING)
+        fake_ops.on_fake_path = functools.partial(attach.tell, Notice.WARNING)
         stand_in.on_error = _stand_in_failed
         stand_in.MetaErrors().__enter__()
         return
@@ -85,7 +85,7 @@ def _on_captured(captured: capture.Captured) -> None:
 
 
 def _stand_in_failed(error: str) -> None:
-    attach.tell(Kind.ERROR, f"The program met an error that it would not meet on a GPU. {error}")
+    attach.tell(Notice.ERROR, f"The program met an error that it would not meet on a GPU. {error}")
 
 
 def _on_key(key: str, inputs: dict[str, Any]) -> None:
@@ -98,18 +98,20 @@ def _see(make_request: Callable[[], Request], tuner: str | None, check: bool = T
         request = make_request()
         for each in _recordings():
             assert each.output is not None
-            writer = _writers.setdefault(each.journal, recording.Writer(Path(each.output)))
+            writer = _writers.setdefault(each.journal, recording.RecordingWriter(Path(each.output)))
             environment.watch_cache(each.settings.get(environment.CACHE_DIR))
             settings, cache_dir = environment.forwarded(), environment.moved_cache()
             own = [name for name in BUILD_SETTINGS if settings.get(name) != each.settings.get(name)]
-            writer.add(recording.Kernel(request, _gpu_of(request), settings, tuner, cache_dir, tuple(own)))
+            writer.add(
+                recording.RecordedKernel(request, _gpu_of(request), settings, tuner, cache_dir, tuple(own))
+            )
         if check and _checking():
             cache = Cache(roots_from(tilelang.env.TILELANG_CACHE_DIR))
             if (finding := Lookup(cache).of(request)).status != "hit":
-                attach.stop(Kind.MISS, finding.describe(str(request)))
-        attach.tell(Kind.ASKED, request.key)
+                attach.stop(Notice.MISS, finding.describe(str(request)))
+        attach.tell(Notice.ASKED, request.key)
     except Exception as error:  # the program must not suffer for it
-        attach.tell(Kind.ERROR, f"A kernel could not be noted: {explain(error)}")
+        attach.tell(Notice.ERROR, f"A kernel could not be noted: {explain(error)}")
 
 
 def _gpu_of(request: Request) -> Profile:
@@ -130,9 +132,9 @@ def _compile(stock: Callable[..., Any], kernel: Any, func: Any, *args: Any, **kw
     cause = "TileLang's cache is turned off" if disabled else "it bypasses TileLang's cache"
     text = f"The program compiles {func.attrs['global_symbol']} on every run, since {cause}."
     if _checking() or attach.simulated():
-        attach.stop(Kind.MISS if _checking() else Kind.FATAL, text)
+        attach.stop(Notice.MISS if _checking() else Notice.FATAL, text)
     if disabled:
-        attach.tell(Kind.ERROR, text)
+        attach.tell(Notice.ERROR, text)
     return stock(kernel, func, *args, **kwargs)
 
 
@@ -154,7 +156,7 @@ def _load_tuned(stock: Callable[..., Any], tuner: Any, key: str) -> Any:
     """A saved winner hides the configs, and a machine without it will ask for every one."""
     result = stock(tuner, key)
     if result is not None:
-        attach.tell(Kind.ASKED, key)
+        attach.tell(Notice.ASKED, key)
         if _recordings():
             compile_config, _ = tuner._ensure_jit_functions()
             name = uuid.uuid4().hex
@@ -168,8 +170,8 @@ def _compile_grouped(
 ) -> Any:
     text = "The autotuner's grouped compile bypasses TileLang's cache. Turn it off to use prebuilt kernels."
     if _checking():
-        attach.stop(Kind.MISS, text)
-    attach.tell(Kind.WARNING, text)
+        attach.stop(Notice.MISS, text)
+    attach.tell(Notice.WARNING, text)
 
     def compile_config(config: dict[str, Any]) -> None:
         compile_args.compile_program(elaborate_func(**config))

@@ -10,7 +10,7 @@ from tlpool.core import recording
 from tlpool.errors import SetupError
 from tlpool.intercept import attach
 from tlpool.process import session
-from tlpool.process.session import Kind
+from tlpool.process.session import Notice
 from tlpool.wording import counted
 
 log = logging.getLogger("tlpool")
@@ -25,8 +25,8 @@ def record(path: str | os.PathLike[str]) -> Iterator[None]:
     with appending(Path(path)), session.opened(Path(path), None) as journal:
         with journal.session.entered(), attach.joined(journal.session):
             yield
-        for kind, text in journal.news():
-            if kind is Kind.WARNING:
+        for kind, text in journal.unread():
+            if kind is Notice.WARNING:
                 log.warning(text)
         if fault := journal.fault():
             raise SetupError(fault)
@@ -36,7 +36,7 @@ def record(path: str | os.PathLike[str]) -> Iterator[None]:
 def appending(path: Path) -> Iterator[None]:
     """Refuses a bad file before the program runs, mends a damaged one, and leaves no empty one."""
     file = path.absolute()  # the program may change directory
-    writer = recording.Writer(file)
+    writer = recording.RecordingWriter(file)
     lost = writer.prepare()
     try:
         yield
@@ -46,7 +46,7 @@ def appending(path: Path) -> Iterator[None]:
             log.warning(f"{path} was damaged, and had lost {counted(lost, 'kernel')}. {_outlook(writer)}")
 
 
-def _outlook(writer: recording.Writer) -> str:
+def _outlook(writer: recording.RecordingWriter) -> str:
     """Only the number of the lost kernels is known, and not which they were."""
     if still := writer.lost():
         return (

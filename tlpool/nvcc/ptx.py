@@ -26,7 +26,7 @@ class Unsplittable(Exception):
 
 
 @dataclass(frozen=True, eq=False)
-class _Item:
+class _Declaration:
     kind: str  # entry, func, global, const or shared
     name: str
     text: str
@@ -75,7 +75,7 @@ def split(ptx: str, units: Sequence[merge.Unit]) -> list[str | None]:
     return modules
 
 
-def _parse(ptx: str, position: int) -> tuple[list[_Item], dict[str, str], dict[str, str]]:
+def _parse(ptx: str, position: int) -> tuple[list[_Declaration], dict[str, str], dict[str, str]]:
     items, files, strings = [], {}, {}
     for text in _statements(ptx, position):
         if file := _FILE.match(text):
@@ -83,7 +83,7 @@ def _parse(ptx: str, position: int) -> tuple[list[_Item], dict[str, str], dict[s
         elif re.match(r"\.section\s+\.debug_str\b", text):
             strings = {string[1]: string[0] for string in _DEBUG_STRING.finditer(text)}
         elif named := _FUNCTION.match(text) or _VARIABLE.match(text):
-            items.append(_Item(named[1], named[2], text))
+            items.append(_Declaration(named[1], named[2], text))
         else:
             raise Unsplittable(f"unknown statement {text[:60]!r}")
     return items, files, strings
@@ -111,7 +111,7 @@ def _statement_end(ptx: str, start: int) -> int:
     raise Unsplittable("a brace is not closed")
 
 
-def _reach(roots: Sequence[_Item], helpers: Sequence[_Item]) -> set[_Item]:
+def _reach(roots: Sequence[_Declaration], helpers: Sequence[_Declaration]) -> set[_Declaration]:
     reached, pending = set(roots), list(roots)
     while pending:
         text = pending.pop().text

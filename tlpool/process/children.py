@@ -15,16 +15,16 @@ from typing import Any
 from tlpool.cache import entries
 from tlpool.process import framing, limits, system
 from tlpool.process.output import Output
-from tlpool.process.watchdog import Verdict, Watchdog
+from tlpool.process.watchdog import KillReason, Watchdog
 from tlpool.results import Status
 from tlpool.worker import steps
 
 MAX_ANSWER_BYTES = 1 << 30
-_ANSWER = framing.Decoder(steps.Answer)
+_ANSWER = framing.Decoder(steps.Reply)
 _KILLED = re.compile(r"Killed( signal|$)|signal 9", re.M)  # what a compiler says of its own child
 
 
-class Failure(Exception):
+class TaskFailure(Exception):
     """A task ends badly through its own fault."""
 
     def __init__(self, status: Status, error: str, rejected: bool = False) -> None:
@@ -32,20 +32,20 @@ class Failure(Exception):
         self.status, self.error, self.rejected = status, error, rejected
 
 
-class Mishap(Exception):
+class RetryableError(Exception):
     """A process was lost, and the task may not be to blame."""
 
 
-class OverLimit(Failure, Mishap):
-    """A process took too much memory: a failure if it ran for one task, a mishap for those that shared it."""
+class OverLimit(TaskFailure, RetryableError):
+    """A process took too much memory: a failure if it ran for one task, retryable for those that shared it."""
 
 
-def _condemned(verdict: Verdict, who: str, when: str = "") -> Exception:
-    if not verdict.own_fault:
-        return Mishap(f"{who} {verdict.reason}")
+def _kill_error(kill_reason: KillReason, who: str, when: str = "") -> Exception:
+    if not kill_reason.own_fault:
+        return RetryableError(f"{who} {kill_reason.reason}")
     return OverLimit(
         Status.FAILED,
-        f"{who[0].upper()}{who[1:]} {verdict.reason}{when}. Set {limits.JOB_MEMORY} to allow more.",
+        f"{who[0].upper()}{who[1:]} {kill_reason.reason}{when}. Set {limits.JOB_MEMORY} to allow more.",
     )
 
 
@@ -56,7 +56,7 @@ def tool_env(folder: Path) -> dict[str, str]:
     return {**env, "TMPDIR": str(folder)}
 
 
-class Group:
+class ProcessGroup:
     """A child and its process group. It is ended when the child exits, since its id may then be reused."""
 
     def __init__(
@@ -64,17 +64,17 @@ class Group:
     ) -> None:
         self._pid: int | None = pid
         self._watchdog, self._folder = watchdog, folder
-        self._verdict: Verdict | None = None
+        self._kill_reason: KillReason | None = None
         exited.add_done_callback(lambda _: self.end())
 
     @property
-    def verdict(self) -> Verdict | None:
-        return self._watchdog.verdict(self._pid) if self._pid else self._verdict
+    def kill_reason(self) -> KillReason | None:
+        return self._watchdog.kill_reason(self._pid) if self._pid else self._kill_reason
 
     def end(self) -> None:
         if self._pid:
             system.kill(-self._pid)
-            self._verdict = self.verdict
+            self._kill_reason = self.kill_reason
             self._watchdog.release(self._pid)
             self._pid = None
             if self._folder:
@@ -112,18 +112,18 @@ class Children:
                     code = await asyncio.shield(exited)
             finally:
                 system.kill(-pid)
-                verdict = self.watchdog.verdict(pid)
+                kill_reason = self.watchdog.kill_reason(pid)
                 self.watchdog.release(pid)
             text = output.take()
         name = Path(command[0]).name
-        if verdict:
-            raise _condemned(verdict, f"the compiler {name}")
+        if kill_reason:
+            raise _kill_error(kill_reason, f"the compiler {name}")
         if code in (-signal.SIGKILL, 128 + signal.SIGKILL) or (code and _KILLED.search(text)):
-            raise Mishap(f"{name} was killed, perhaps for lack of memory")
+            raise RetryableError(f"{name} was killed, perhaps for lack of memory")
         if code and "No space left on device" in text:
-            raise Mishap(f"{name} could not write: No space left on device")
+            raise RetryableError(f"{name} could not write: No space left on device")
         if code == 0 and "-o" in command and _is_cut_short(Path(command[command.index("-o") + 1])):
-            raise Mishap(f"the output of {name} was cut short")  # ptxas exits with 0 on a full disk
+            raise RetryableError(f"the output of {name} was cut short")  # ptxas exits with 0 on a full disk
         return code == 0, text
 
     def kill_orphans(self) -> None:
@@ -159,7 +159,7 @@ def _is_cut_short(file: Path) -> bool:
     return False
 
 
-class Python:
+class ForkedProcess:
     """The warm parent, or a process forked from it."""
 
     def __init__(self, channel: socket.socket, output: Output, scratch: Path, watchdog: Watchdog) -> None:
@@ -170,12 +170,12 @@ class Python:
         self._watchdog = watchdog
         self._pid: int | None = None
         self.folder = scratch
-        self._group: Group | None = None
+        self._group: ProcessGroup | None = None
         self._exited: asyncio.Future[int | None] = asyncio.get_running_loop().create_future()
         self._streams: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
 
     @classmethod
-    def start_warm_parent(cls, children: Children, scratch: Path, env: Mapping[str, str]) -> "Python":
+    def start_warm_parent(cls, children: Children, scratch: Path, env: Mapping[str, str]) -> "ForkedProcess":
         ours, theirs = socket.socketpair()
         with theirs:
             theirs.set_inheritable(True)
@@ -190,16 +190,16 @@ class Python:
                 str(scratch),
             ]
             python._pid, python._exited = children.spawn(command, env, python.output)
-            python._group = Group(python._pid, python._exited, children.watchdog)
+            python._group = ProcessGroup(python._pid, python._exited, children.watchdog)
         return python
 
     @property
     def alive(self) -> bool:
         return self._pid is not None and not self._exited.done()
 
-    async def fork(self) -> "Python":
+    async def fork(self) -> "ForkedProcess":
         ours, theirs = socket.socketpair()
-        child = Python(ours, Output(), self._scratch, self._watchdog)
+        child = ForkedProcess(ours, Output(), self._scratch, self._watchdog)
         status, their_status = os.pipe()
         born = child._watch(status)
         try:
@@ -215,18 +215,18 @@ class Python:
                 child._pid = await born
             self._watchdog.guard(child._pid)
             child.folder = self._scratch / str(child._pid)
-            child._group = Group(child._pid, child._exited, self._watchdog, child.folder)
+            child._group = ProcessGroup(child._pid, child._exited, self._watchdog, child.folder)
             child.folder.mkdir(exist_ok=True)
         except (TimeoutError, EOFError, ConnectionError, BlockingIOError):
             child.close()
             self.close()
-            raise Mishap("a parent process died or stopped answering") from None
+            raise RetryableError("a parent process died or stopped answering") from None
         except BaseException:
             child.close()  # it exits on finding its channel closed
             raise
         return child
 
-    async def ask(self, step: steps.Step | None, phase: str, timeout: float) -> steps.Answer:
+    async def ask(self, step: steps.Step | None, phase: str, timeout: float) -> steps.Reply:
         """Have it do a step. Raises TimeoutError, and leaves the process for `stack` to look at."""
         self._streams = self._streams or await asyncio.open_unix_connection(sock=self._channel)
         reader, writer = self._streams
@@ -240,7 +240,7 @@ class Python:
                 await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
                 await asyncio.wait([reading], timeout=0.2)
                 if reading.done() and isinstance(reading.exception(), framing.TooLarge):
-                    raise Failure(
+                    raise TaskFailure(
                         Status.FAILED,
                         f"The job's kernels pass the limit of {MAX_ANSWER_BYTES >> 30} GiB in phase {phase}. "
                         "Split it into several jobs.",
@@ -250,11 +250,11 @@ class Python:
         finally:
             if not reading.cancel():
                 reading.exception()
-        answer: steps.Answer = _ANSWER.decode(reading.result())
+        answer: steps.Reply = _ANSWER.decode(reading.result())
         if isinstance(answer, steps.Failed):
             if phase == "lower" and _KILLED.search(f"{answer.error}\n{self.output.peek()}"):
-                raise Mishap("a compiler was killed, perhaps for lack of memory")
-            raise Failure(Status.FAILED, answer.error, rejected=phase == "lower")
+                raise RetryableError("a compiler was killed, perhaps for lack of memory")
+            raise TaskFailure(Status.FAILED, answer.error, rejected=phase == "lower")
         return answer
 
     async def stack(self) -> str:
@@ -298,15 +298,15 @@ class Python:
         return born
 
     def _death(self, code: int | None, phase: str) -> Exception:
-        if verdict := self._group and self._group.verdict:
-            return _condemned(verdict, "the process", f" in phase {phase}")
+        if kill_reason := self._group and self._group.kill_reason:
+            return _kill_error(kill_reason, "the process", f" in phase {phase}")
         if code is None:
-            return Mishap("a parent process died")
+            return RetryableError("a parent process died")
         if code == -signal.SIGKILL:
-            return Mishap(f"the process was killed in phase {phase}, perhaps for lack of memory")
+            return RetryableError(f"the process was killed in phase {phase}, perhaps for lack of memory")
         how = (
             f"died of {signal.strsignal(-code)} (signal {-code})"
             if code < 0
             else f"exited with status {code}"
         )
-        return Failure(Status.CRASHED, f"The process {how} in phase {phase}.{self.output.take_stack()}")
+        return TaskFailure(Status.CRASHED, f"The process {how} in phase {phase}.{self.output.take_stack()}")

@@ -16,7 +16,7 @@ from tlpool.core.gpus import Profile
 from tlpool.intercept.boot.sitecustomize import VARIABLE
 
 
-class Kind(enum.StrEnum):
+class Notice(enum.StrEnum):
     ASKED = "asked"  # the text is a key
     WARNING = "warning"
     ERROR = "error"  # the program goes on, and the session fails
@@ -30,7 +30,7 @@ class Session(msgspec.Struct, frozen=True):
     profile: Profile | None  # answers in place of a GPU, and nothing is compiled
     settings: dict[str, str] = {}  # TileLang's, as the program is given them
 
-    def tell(self, kind: Kind, text: str) -> bool:
+    def tell(self, kind: Notice, text: str) -> bool:
         """False if nobody listens any more."""
         line = msgspec.json.encode((kind, text.encode(errors="backslashreplace").decode())) + b"\n"
         try:
@@ -77,10 +77,10 @@ class Journal:
 
     def __init__(self, session: Session) -> None:
         self.session = session
-        self.heard: dict[Kind, dict[str, None]] = {kind: {} for kind in Kind}
+        self.heard: dict[Notice, dict[str, None]] = {kind: {} for kind in Notice}
         self._read_up_to = 0
 
-    def news(self) -> list[tuple[Kind, str]]:
+    def unread(self) -> list[tuple[Notice, str]]:
         """What has come since the last call, without what another process has said already."""
         with open(self.session.journal, "rb") as file:
             file.seek(self._read_up_to)
@@ -89,7 +89,7 @@ class Journal:
         for line in lines:
             self._read_up_to += len(line) + 1
             with contextlib.suppress(msgspec.DecodeError):  # its writer was killed
-                kind, text = msgspec.json.decode(line, type=tuple[Kind, str])
+                kind, text = msgspec.json.decode(line, type=tuple[Notice, str])
                 if text not in self.heard[kind]:
                     self.heard[kind][text] = None
                     fresh.append((kind, text))
@@ -97,9 +97,9 @@ class Journal:
 
     def fault(self) -> str | None:
         """Why the session has not done its job, a miss aside."""
-        for text in (*self.heard[Kind.FATAL], *self.heard[Kind.ERROR]):
+        for text in (*self.heard[Notice.FATAL], *self.heard[Notice.ERROR]):
             return text
-        if self.heard[Kind.ASKED] or self.heard[Kind.MISS]:
+        if self.heard[Notice.ASKED] or self.heard[Notice.MISS]:
             return None
         return (
             f"Nothing was {'recorded' if self.session.output else 'checked'}: the program asked TileLang "

@@ -25,7 +25,7 @@ class Seen(NamedTuple):
     resident: int
 
 
-class Verdict(NamedTuple):
+class KillReason(NamedTuple):
     """Why a tree of processes was killed."""
 
     own_fault: bool
@@ -65,20 +65,20 @@ class Watchdog:
     def __init__(self) -> None:
         self._descendants = Descendants()
         self._limit = limits.job_memory()
-        self._verdicts: dict[int, Verdict | None] = {}  # by the process at the top of a tree
+        self._kill_reasons: dict[int, KillReason | None] = {}  # by the process at the top of a tree
         self._stopped: dict[int, float] = {}
         self._looked_at = time.monotonic()
 
     def guard(self, pid: int) -> None:
         """Limit this process with its descendants, but for those that are guarded themselves."""
-        self._verdicts[pid] = None
+        self._kill_reasons[pid] = None
         system.prefer_for_oom_kill(pid)
 
-    def verdict(self, pid: int) -> Verdict | None:
-        return self._verdicts.get(pid)
+    def kill_reason(self, pid: int) -> KillReason | None:
+        return self._kill_reasons.get(pid)
 
     def release(self, pid: int) -> None:
-        self._verdicts.pop(pid, None)
+        self._kill_reasons.pop(pid, None)
 
     def descendants(self) -> list[int]:
         """Parents come before their children."""
@@ -93,10 +93,10 @@ class Watchdog:
         tops: dict[int, int] = {}
         trees: dict[int, list[int]] = defaultdict(list)
         for pid, process in seen.items():
-            tops[pid] = pid if pid in self._verdicts else tops.get(process.parent, pid)
+            tops[pid] = pid if pid in self._kill_reasons else tops.get(process.parent, pid)
             trees[tops[pid]].append(pid)
         for pid in self._frozen(seen):
-            self._kill(trees[tops[pid]], Verdict(False, "was frozen by a signal"))
+            self._kill(trees[tops[pid]], KillReason(False, "was frozen by a signal"))
         # The resident size counts what a fork shares with its parent, so it is only an upper bound.
         least = min(self._limit, capacity.MEMORY_PER_CORE)
         self._weigh(
@@ -111,26 +111,28 @@ class Watchdog:
         return [pid for pid, seconds in self._stopped.items() if seconds > limits.silence_seconds() / 2]
 
     def _weigh(self, trees: list[list[int]], seen: dict[int, Seen]) -> None:
-        trees = [tree for tree in trees if tree[0] in self._verdicts]
+        trees = [tree for tree in trees if tree[0] in self._kill_reasons]
         if not trees:
             return
         total, available = capacity.memory()
         # Pressure is judged again only when the last victim's memory has come back.
-        pressed = available < total * _RESERVE and not any(self._verdicts[tree[0]] for tree in trees)
+        pressed = available < total * _RESERVE and not any(self._kill_reasons[tree[0]] for tree in trees)
         bound = min(self._limit, max(available, capacity.MEMORY_PER_CORE)) if pressed else self._limit
         large = [tree for tree in trees if sum(seen[pid].resident for pid in tree) > bound]
         for size, tree in sorted(((sum(map(_share, tree)), tree) for tree in large), reverse=True):
             if size > self._limit:
                 self._kill(
-                    tree, Verdict(True, f"passed a job's memory limit of {self._limit / _GIB:.3g} GiB")
+                    tree, KillReason(True, f"passed a job's memory limit of {self._limit / _GIB:.3g} GiB")
                 )
             elif size > bound and pressed:
-                self._kill(tree, Verdict(False, f"held {size / _GIB:.3g} GiB as its node ran out of memory"))
+                self._kill(
+                    tree, KillReason(False, f"held {size / _GIB:.3g} GiB as its node ran out of memory")
+                )
             pressed = False
 
-    def _kill(self, tree: list[int], verdict: Verdict) -> None:
-        if tree[0] in self._verdicts:
-            self._verdicts[tree[0]] = self._verdicts[tree[0]] or verdict
+    def _kill(self, tree: list[int], kill_reason: KillReason) -> None:
+        if tree[0] in self._kill_reasons:
+            self._kill_reasons[tree[0]] = self._kill_reasons[tree[0]] or kill_reason
         for pid in tree:
             system.kill(pid)
 

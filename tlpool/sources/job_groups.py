@@ -15,42 +15,42 @@ from tlpool.sources import sweep
 
 
 @dataclass(frozen=True)
-class Batch:
+class JobGroup:
     jobs: Sequence[Job]
     gpu: Profile
     timeout: float | None = None
     lost: Result | None = None  # a failure that stands for what a damaged recording no longer holds
 
 
-class _Lost(Job):
+class _LostRecords(Job):
     def __str__(self) -> str:
         return f"the rest of {self.kernel.name}"
 
 
-def read(paths: Sequence[Path], flagged: Sequence[Profile]) -> list[Batch]:
+def read(paths: Sequence[Path], flagged: Sequence[Profile]) -> list[JobGroup]:
     """All bad input is refused here, before any work starts."""
     recordings = {path: recording.salvage(path, flagged) for path in paths if recording.is_recording(path)}
     sweeps = [sweep.read(path) for path in paths if path not in recordings]
     types = [gpus.distinct(flagged or each.profiles() or [gpus.default()]) for each in sweeps]
     jobs.check_count(sum(each.size() * len(its) for each, its in zip(sweeps, types, strict=True)))
     check_files(kernel.cases[0] for each in sweeps for kernel in each.kernels)
-    batches = []
+    groups = []
     for each, its in zip(sweeps, types, strict=True):
         listed = each.jobs()
-        batches += [Batch(listed, gpu, each.timeout) for gpu in its]
+        groups += [JobGroup(listed, gpu, each.timeout) for gpu in its]
     for path, (kernels, damage) in recordings.items():
         for name, gpu in {kernel.gpu.name: kernel.gpu for kernel in kernels}.items():
             own = [Job(recording.Recorded(path, kernel)) for kernel in kernels if kernel.gpu.name == name]
-            batches.append(Batch(own, gpu))
+            groups.append(JobGroup(own, gpu))
         if damage:
-            rest = Result(job=_Lost(path), gpu=batches[-1].gpu.name, status=Status.FAILED, error=damage)
-            batches[-1] = replace(batches[-1], lost=rest)
-    return batches
+            rest = Result(job=_LostRecords(path), gpu=groups[-1].gpu.name, status=Status.FAILED, error=damage)
+            groups[-1] = replace(groups[-1], lost=rest)
+    return groups
 
 
-def losses(batches: Sequence[Batch]) -> list[Result]:
+def losses(groups: Sequence[JobGroup]) -> list[Result]:
     """To go among the results, so that no count, report or exit status calls a damaged recording done."""
-    return [batch.lost for batch in batches if batch.lost]
+    return [group.lost for group in groups if group.lost]
 
 
 def all_well(results: Sequence[Result]) -> bool:

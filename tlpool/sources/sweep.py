@@ -57,11 +57,11 @@ class _SweepTable(msgspec.Struct):
     kernel: list[Table] = []
 
 
-_Checked = TypeVar("_Checked", bound=msgspec.Struct)
+_Schema = TypeVar("_Schema", bound=msgspec.Struct)
 
 
 @dataclass(frozen=True)
-class Kernel:
+class SweepKernel:
     """One [[kernel]] table."""
 
     cases: tuple[Job, ...]
@@ -125,7 +125,7 @@ class Sweep:
     path: Path
     gpus: tuple[str, ...]
     timeout: float | None
-    kernels: tuple[Kernel, ...]
+    kernels: tuple[SweepKernel, ...]
 
     def profiles(self) -> list[Profile]:
         try:
@@ -197,7 +197,7 @@ def _review_exclusions(sweep: Sweep) -> None:
         log.warning(f"{sweep.path}: there are more warnings about `exclude` than these {_MAX_WARNINGS}.")
 
 
-def _exclusion_warnings(kernel: Kernel, emptied: list[Job], idle: list[Table]) -> Iterator[str]:
+def _exclusion_warnings(kernel: SweepKernel, emptied: list[Job], idle: list[Table]) -> Iterator[str]:
     if len(emptied) == len(kernel.cases):
         yield f"`exclude` removes every job of {kernel.cases[0].kernel}, so the table is left out."
     elif emptied:
@@ -207,7 +207,7 @@ def _exclusion_warnings(kernel: Kernel, emptied: list[Job], idle: list[Table]) -
         yield f"{_written(rule)} in `exclude` matches no job. {_why_idle(kernel, rule)}"
 
 
-def _why_idle(kernel: Kernel, rule: Table) -> str:
+def _why_idle(kernel: SweepKernel, rule: Table) -> str:
     for name, value in rule.items():
         if _text(value) not in (held := kernel.values_of(name)):
             choices = ", ".join(map(_written, itertools.islice(held.values(), 8))) + ", ..." * (len(held) > 8)
@@ -238,7 +238,7 @@ def _text(value: Any) -> str:
     return repr(value)
 
 
-def _checked(table: Table, shape: type[_Checked]) -> _Checked:
+def _checked(table: Table, shape: type[_Schema]) -> _Schema:
     lowered = {key.lower(): value for key, value in table.items()}
     if len(lowered) < len(table):
         raise SetupError("a key is given twice, in different letter case.")
@@ -270,7 +270,7 @@ def _count_keywords(table: _KernelTable) -> int:
     return jobs * (len(table.kwargs) + len(table.grid) + widest)
 
 
-def _kernel(table: _KernelTable, base: str) -> Kernel:
+def _kernel(table: _KernelTable, base: str) -> SweepKernel:
     if not table.cases:
         raise SetupError("no jobs: `cases` is empty.")
     case_names = {name for case in table.cases for name in case}
@@ -302,7 +302,7 @@ def _kernel(table: _KernelTable, base: str) -> Kernel:
         execution_backend=table.execution_backend,
         _base=base,
     )
-    return Kernel(
+    return SweepKernel(
         cases=tuple(replace(job, kwargs={**job.kwargs, **_keywords(case)}) for case in table.cases),
         grid={name: tuple(_setting(name, each) for each in axis) for name, axis in table.grid.items()},
         exclude=tuple(map(_config, table.exclude)),

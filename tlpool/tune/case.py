@@ -10,29 +10,29 @@ from typing import Any
 from tlpool.cache.store import Cache
 from tlpool.core.gpus import Profile
 from tlpool.core.measurement import (
-    Answer,
     Candidate,
+    CaseOpened,
     Export,
     Exported,
     Fault,
-    Open,
-    Opened,
-    Ran,
-    Run,
+    GpuReply,
+    Launch,
+    Measurement,
+    OpenCase,
     is_passing,
 )
 from tlpool.jobs import Job
 from tlpool.results import Artifact, Result, Span, Status, Trial, TrialStatus, Tuned, config_text, headline
 from tlpool.tune import pruning, winner
-from tlpool.tune.gpu_pool import Crew
-from tlpool.tune.gpu_runner import Setback, Station, as_ran
-from tlpool.tune.ranking import Standings
+from tlpool.tune.gpu_pool import GpuPool
+from tlpool.tune.gpu_runner import GpuRunner, SetupFailure, as_measurement
+from tlpool.tune.ranking import Ranking
 from tlpool.tune.saved_trials import SavedTrials
-from tlpool.tune.spec import Search
+from tlpool.tune.spec import TuneSpec
 from tlpool.wording import counted, tally
 
 LAUNCHES = 20
-SETBACKS = 2  # alike and in a row, after which the round tries no other kernel with those inputs
+MAX_SETUP_FAILURES = 2  # alike and in a row, after which the round tries no other kernel with those inputs
 _NAMED = 5  # configs in a note
 
 
@@ -42,7 +42,7 @@ class Shared:
 
     cache: Cache
     profile: Profile
-    crew: Crew
+    gpu_pool: GpuPool
     fresh: bool
     deadline: float
     build: Callable[[Iterable[Job], Callable[[int, Result], None]], None]
@@ -52,22 +52,22 @@ class Shared:
 
 
 class Case:
-    def __init__(self, rank: int, search: Search, opening: Open, shared: Shared) -> None:
-        self._rank, self._job, self._opening, self._shared = rank, search.job, opening, shared
-        self._configs = search.configs
-        self.standings = Standings(search.configs or ())
+    def __init__(self, rank: int, tune_spec: TuneSpec, opening: OpenCase, shared: Shared) -> None:
+        self._rank, self._job, self._opening, self._shared = rank, tune_spec.job, opening, shared
+        self._configs = tune_spec.configs
+        self.ranking = Ranking(tune_spec.configs or ())
         self.done = False
-        self._opened: Opened | None = None
+        self._opened: CaseOpened | None = None
         self._saved: SavedTrials
         self._contexts: dict[str, bytes] = {}
         self._early: list[tuple[int, Artifact]] = []  # built before a GPU was ready
-        self._setbacks: dict[object, list[Ran]] = {}
+        self._setup_failures: dict[object, list[Measurement]] = {}
         self._skipped: set[str] = set()
         self._unmeasured: set[str] = set()  # kernels whose failure is not known to be their own
         self._unbuilt: list[Trial] = []  # likewise, configs
         self._again: set[str] | None = None  # what is left of their second round
-        self._final_setbacks: list[Ran] = []
-        self._captured = search.captured
+        self._final_setup_failures: list[Measurement] = []
+        self._captured = tune_spec.captured
         self._closing = False
         self._error: str | None = None
         self._notes: list[str] = []
@@ -75,19 +75,19 @@ class Case:
         self._spans: list[Span] = []
 
     def start(self) -> None:
-        self._shared.crew.give(-1, lambda station: station.ask(self._opening), self._open, _lost)
+        self._shared.gpu_pool.give(-1, lambda runner: runner.ask(self._opening), self._open, _lost)
         if self._configs:
             self._shared.build((Candidate.of(self._job, config) for config in self._configs), self._built)
 
     def result(self, stopped: Status, reason: str) -> Tuned:
         """`stopped` and `reason` apply if the case is not done."""
-        trials = tuple(self.standings.trials())
+        trials = tuple(self.ranking.trials())
         best = trials[0] if trials and trials[0].status is TrialStatus.OK and not self._error else None
         artifact = self._shared.artifacts[best.key] if best and best.key else None
-        card, notes = self._shared.crew.card, list(self._notes)
+        card, notes = self._shared.gpu_pool.card, list(self._notes)
         error = self._error or (_no_winner(trials) if self.done else f"{reason} No config had passed yet.")
         if best and not self.done:
-            notes.append(f"{reason} Configs not tried: {self.standings.untried:,}. Run it again to go on.")
+            notes.append(f"{reason} Configs not tried: {self.ranking.untried:,}. Run it again to go on.")
         gaps = self._gaps()
         if best:
             notes += gaps
@@ -111,7 +111,7 @@ class Case:
             latency_ms=best.latency_ms if best else None,
             trials=trials,
             partial=bool(gaps) or not self.done,
-            untried=self.standings.untried,
+            untried=self.ranking.untried,
             checked=checked,
             card=card.model if card else None,
             notes=tuple(notes),
@@ -120,32 +120,32 @@ class Case:
     def _gaps(self) -> list[str]:
         """Why the best config is not known, even if every one has had its turn."""
         gaps = []
-        trials = [trial for key in sorted(self._unmeasured) for trial in self.standings.trials_of(key)]
+        trials = [trial for key in sorted(self._unmeasured) for trial in self.ranking.trials_of(key)]
         if trials := trials + self._unbuilt:
             gaps.append(
                 f"{counted(len(trials), 'config')} could not be measured, and may be faster: "
                 f"{_named(trials)}. {headline(trials[0].error).rstrip('.')}. Run it again to go on."
             )
-        if len(self._final_setbacks) >= SETBACKS:
-            cause = headline(self._final_setbacks[-1].error).rstrip(".")
+        if len(self._final_setup_failures) >= MAX_SETUP_FAILURES:
+            cause = headline(self._final_setup_failures[-1].error).rstrip(".")
             gaps.append(f"The final could not be held. {cause}. Run it again to go on.")
         return gaps
 
-    def _open(self, answer: Answer | Setback) -> None:
-        if isinstance(answer, Setback):
+    def _open(self, answer: GpuReply | SetupFailure) -> None:
+        if isinstance(answer, SetupFailure):
             self._error, self.done = answer.fault.error, True
             return
-        assert isinstance(answer, Opened) and self._shared.crew.card is not None
+        assert isinstance(answer, CaseOpened) and self._shared.gpu_pool.card is not None
         self._opened, shared = answer, self._shared
         self._saved = SavedTrials(
-            shared.cache, self._shared.crew.card, answer.fingerprint, shared.deadline, self._contexts
+            shared.cache, self._shared.gpu_pool.card, answer.fingerprint, shared.deadline, self._contexts
         )
         if self._configs is None and answer.configs is None:
             self._notes.append("There was nothing to search: no configs were given, and the call tunes none.")
-            self.standings = Standings([{}])
+            self.ranking = Ranking([{}])
             shared.build([self._job], self._built)
         elif self._configs is None and answer.configs is not None:
-            self.standings = Standings([config.plain for config in answer.configs])
+            self.ranking = Ranking([config.plain for config in answer.configs])
             shared.build((Candidate.of(self._job, {}, own.pickled) for own in answer.configs), self._built)
         for index, artifact in self._early:
             self._admit(index, artifact)
@@ -167,15 +167,15 @@ class Case:
         self._advance()
 
     def _rule_out(self, index: int, status: TrialStatus, error: str | None, key: str | None = None) -> None:
-        trial = self.standings.rule_out(index, status, error, key)
+        trial = self.ranking.rule_out(index, status, error, key)
         if is_passing(error):
             self._unbuilt.append(trial)
         self._shared.on_trial(self._job, trial)
 
     def _admit(self, index: int, artifact: Artifact) -> None:
         shared, key = self._shared, artifact.key
-        assert key is not None and shared.crew.card is not None
-        limits = {**shared.profile.properties, **shared.profile.attributes, **shared.crew.card.limits}
+        assert key is not None and shared.gpu_pool.card is not None
+        limits = {**shared.profile.properties, **shared.profile.attributes, **shared.gpu_pool.card.limits}
         if reason := pruning.reason(artifact, limits):
             self._rule_out(index, TrialStatus.PRUNED, reason, key)
             return
@@ -183,9 +183,9 @@ class Case:
         self._contexts[key] = shared.cache.context_file("/".join(artifact.path.parts[-4:]))
         if key not in shared.artifacts or artifact.status is Status.BUILT:
             shared.artifacts[key] = artifact
-        if not self.standings.enter(index, key):
-            for trial in self.standings.trials_of(key):
-                if trial.config is self.standings.configs[index]:
+        if not self.ranking.enter(index, key):
+            for trial in self.ranking.trials_of(key):
+                if trial.config is self.ranking.configs[index]:
                     shared.on_trial(self._job, trial)
         elif not shared.fresh and (saved := self._saved.read([key])):
             self._record(key, saved[key], resumed=True)
@@ -194,43 +194,43 @@ class Case:
 
     def _give(self, key: str) -> None:
         work = partial(self._measure, key, self._shared.artifacts[key].params)
-        self._shared.crew.give(self._rank, work, partial(self._measured, key), _lost)
+        self._shared.gpu_pool.give(self._rank, work, partial(self._measured, key), _lost)
 
-    def _measure(self, key: str, params: object, station: Station) -> Answer | Setback:
+    def _measure(self, key: str, params: object, runner: GpuRunner) -> GpuReply | SetupFailure:
         """On a GPU's thread."""
-        setbacks = self._setbacks.setdefault(params, [])
-        if len(last := setbacks[-SETBACKS:]) == SETBACKS and len(set(last)) == 1:
+        setup_failures = self._setup_failures.setdefault(params, [])
+        if len(last := setup_failures[-MAX_SETUP_FAILURES:]) == MAX_SETUP_FAILURES and len(set(last)) == 1:
             self._skipped.add(key)
             error = (
-                f"{last[0].error}\nThis config was skipped, since {SETBACKS} before it failed in this way."
+                f"{last[0].error}\nThis config was skipped, since {len(last)} before it failed in this way."
             )
-            return Setback(Fault(last[0].status, error))
-        answer = station.ask(self._opening, key, Run(key, True, LAUNCHES, self.standings.bar()))
-        if not isinstance(answer, Setback):
-            setbacks.clear()
-            self._saved.write({key: as_ran(answer)})
+            return SetupFailure(Fault(last[0].status, error))
+        answer = runner.ask(self._opening, key, Launch(key, True, LAUNCHES, self.ranking.bar()))
+        if not isinstance(answer, SetupFailure):
+            setup_failures.clear()
+            self._saved.write({key: as_measurement(answer)})
         else:
-            setbacks.append(as_ran(answer))
+            setup_failures.append(as_measurement(answer))
         return answer
 
-    def _measured(self, key: str, answer: Answer | Setback) -> None:
-        (self._unmeasured.add if isinstance(answer, Setback) else self._unmeasured.discard)(key)
+    def _measured(self, key: str, answer: GpuReply | SetupFailure) -> None:
+        (self._unmeasured.add if isinstance(answer, SetupFailure) else self._unmeasured.discard)(key)
         if self._again:
             self._again.discard(key)
-        self._record(key, as_ran(answer))
+        self._record(key, as_measurement(answer))
         self._advance()
 
-    def _record(self, key: str, ran: Ran, resumed: bool = False) -> None:
-        self.standings.record(key, ran, resumed)
-        for trial in self.standings.trials_of(key):
+    def _record(self, key: str, ran: Measurement, resumed: bool = False) -> None:
+        self.ranking.record(key, ran, resumed)
+        for trial in self.ranking.trials_of(key):
             self._shared.on_trial(self._job, trial)
 
     def _advance(self) -> None:
-        if not self._opened or self.standings.untried or self._again or self._closing:
+        if not self._opened or self.ranking.untried or self._again or self._closing:
             return
         if self._unmeasured and self._again is None:
             self._again = set(self._unmeasured)
-            self._setbacks.clear()
+            self._setup_failures.clear()
             # The skipped go first, or the same two could keep them out again.
             for key in sorted(self._again, key=lambda key: (key not in self._skipped, key)):
                 self._give(key)
@@ -239,56 +239,56 @@ class Case:
             self._hold_final()
 
     def _hold_final(self) -> None:
-        keys = self.standings.finalists()
+        keys = self.ranking.finalists()
         if not keys:
             self.done = True
         elif not self._shared.fresh and (saved := self._saved.read(keys, final=True)):
-            self._crown(saved)
+            self._declare_winner(saved)
         else:
-            self._shared.crew.give(
+            self._shared.gpu_pool.give(
                 self._rank,
-                lambda station: station.final(self._opening, keys),
+                lambda runner: runner.final(self._opening, keys),
                 self._final_held,
                 lambda reason: (keys[0], _lost(reason)),
             )
 
-    def _final_held(self, outcome: dict[str, Ran] | tuple[str, Answer | Setback]) -> None:
+    def _final_held(self, outcome: dict[str, Measurement] | tuple[str, GpuReply | SetupFailure]) -> None:
         if isinstance(outcome, dict):
             self._saved.write(outcome, final=True)
-            self._crown(outcome)
+            self._declare_winner(outcome)
             return
         key, failure = outcome
-        if isinstance(failure, Setback):  # dropping this finalist would crown a slower one
-            self._final_setbacks.append(as_ran(failure))
+        if isinstance(failure, SetupFailure):  # dropping this finalist would crown a slower one
+            self._final_setup_failures.append(as_measurement(failure))
         else:
-            self._saved.write({key: as_ran(failure)})
-            self.standings.record(key, as_ran(failure))
-        if len(self._final_setbacks) < SETBACKS:
+            self._saved.write({key: as_measurement(failure)})
+            self.ranking.record(key, as_measurement(failure))
+        if len(self._final_setup_failures) < MAX_SETUP_FAILURES:
             self._hold_final()
         else:
             self.done = True
 
-    def _crown(self, results: dict[str, Ran]) -> None:
-        self.standings.record_final(results)
+    def _declare_winner(self, results: dict[str, Measurement]) -> None:
+        self.ranking.record_final(results)
         assert self._opened is not None
         if self._opened.configs is None or self._gaps():
             self.done = True
             return
-        best = self.standings.trials()[0]
+        best = self.ranking.trials()[0]
         assert best.key is not None and best.latency_ms is not None
         if (config := _plain(best.config)) is None:
             self._exported(best.key, Exported(None, "TileLang stores a config as JSON, and this one is not"))
             return
         step = Export(best.key, config, best.latency_ms)
-        self._shared.crew.give(
+        self._shared.gpu_pool.give(
             self._rank,
-            lambda station: station.ask(self._opening, step.key, step),
+            lambda runner: runner.ask(self._opening, step.key, step),
             partial(self._exported, step.key),
             _lost,
         )
 
-    def _exported(self, key: str, answer: Answer | Setback) -> None:
-        shared, card = self._shared, self._shared.crew.card
+    def _exported(self, key: str, answer: GpuReply | SetupFailure) -> None:
+        shared, card = self._shared, self._shared.gpu_pool.card
         if isinstance(answer, Exported) and answer.entry and card and self._opened:
             claim = winner.Claim(str(self._job), self._opened.identity, shared.fresh, shared.winners)
             self._notes.append(winner.publish(shared.cache, answer.entry, card.model, key, claim))
@@ -297,7 +297,7 @@ class Case:
                     "Under `set_autotune_inputs` TileLang tunes again. Make the call outside it."
                 )
         else:
-            why = answer.obstacle if isinstance(answer, Exported) else as_ran(answer).error
+            why = answer.obstacle if isinstance(answer, Exported) else as_measurement(answer).error
             self._notes.append(
                 f"The unmodified `@autotune` call will tune again: {why}. Pass it the winning config instead."
             )
@@ -312,8 +312,8 @@ def _plain(config: Mapping[str, Any]) -> dict[str, Any] | None:
     return plain
 
 
-def _lost(reason: str) -> Setback:
-    return Setback(Fault(TrialStatus.CRASHED, reason))
+def _lost(reason: str) -> SetupFailure:
+    return SetupFailure(Fault(TrialStatus.CRASHED, reason))
 
 
 def _named(trials: Sequence[Trial]) -> str:

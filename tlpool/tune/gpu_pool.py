@@ -13,45 +13,45 @@ from tlpool.core.gpus import Profile
 from tlpool.core.measurement import Card
 from tlpool.fleet.gpu_connection import is_of_type
 from tlpool.process.handle import WorkerGone
-from tlpool.tune.gpu_runner import Station
+from tlpool.tune.gpu_runner import GpuRunner
 
 MAX_LOSSES = 2  # of a GPU under one task, or of one GPU in a row
 
 log = logging.getLogger("tlpool")
 
-Event = Callable[[], object]
+Callback = Callable[[], object]
 
 
 @dataclass(order=True)
-class _Task:
+class _GpuTask:
     rank: tuple[float, int]
-    work: Callable[[Station], Any] | None = field(compare=False)  # None ends the thread
+    work: Callable[[GpuRunner], Any] | None = field(compare=False)  # None ends the thread
     then: Callable[[Any], object] = field(compare=False)
     if_lost: Callable[[str], Any] = field(compare=False)
     losses: int = field(default=0, compare=False)
 
 
-class Crew:
+class GpuPool:
     """Whatever it has to tell, it posts, for the sweep's own thread to run."""
 
     def __init__(
         self,
-        stations: Sequence[Station],
+        runners: Sequence[GpuRunner],
         profile: Profile,
-        post: Callable[[Event], None],
+        post: Callable[[Callback], None],
         on_none_left: Callable[[str], None],
     ) -> None:
         self.card: Card | None = None  # the first to answer; the others must be like it
-        self._stations, self._profile = stations, profile
+        self._runners, self._profile = runners, profile
         self._post, self._on_none_left = post, on_none_left
-        self._tasks: queue.PriorityQueue[_Task] = queue.PriorityQueue()
+        self._tasks: queue.PriorityQueue[_GpuTask] = queue.PriorityQueue()
         self._serial = itertools.count()
         self._lock = threading.Lock()
-        self._left = len(stations)
+        self._left = len(runners)
         self._closed = False
         self._threads = [
-            threading.Thread(target=self._serve, args=[station], name="tlpool-gpu", daemon=True)
-            for station in stations
+            threading.Thread(target=self._serve, args=[runner], name="tlpool-gpu", daemon=True)
+            for runner in runners
         ]
 
     def start(self) -> None:
@@ -61,34 +61,34 @@ class Crew:
     def give(
         self,
         rank: float,
-        work: Callable[[Station], Any],
+        work: Callable[[GpuRunner], Any],
         then: Callable[[Any], object],
         if_lost: Callable[[str], Any],
     ) -> None:
         """The lowest rank goes first. If the task keeps losing its GPU, `if_lost` makes its outcome."""
-        self._tasks.put(_Task((rank, next(self._serial)), work, then, if_lost))
+        self._tasks.put(_GpuTask((rank, next(self._serial)), work, then, if_lost))
 
     def close(self) -> None:
         self._closed = True
         for _ in self._threads:
-            self._tasks.put(_Task((-2, next(self._serial)), None, print, print))
-        closers = [threading.Thread(target=station.line.close) for station in self._stations]
+            self._tasks.put(_GpuTask((-2, next(self._serial)), None, print, print))
+        closers = [threading.Thread(target=runner.connection.close) for runner in self._runners]
         for thread in closers:
             thread.start()
         for thread in (*closers, *self._threads):
             if thread.is_alive():
                 thread.join()
 
-    def _serve(self, station: Station) -> None:
+    def _serve(self, runner: GpuRunner) -> None:
         losses, reason = 0, ""
         while losses < MAX_LOSSES and not self._closed:
             task = None
             try:
-                if objection := self._objection(station.open()):
+                if objection := self._objection(runner.open()):
                     reason = objection
                     break
                 while (task := self._tasks.get()).work:
-                    self._post(partial(task.then, task.work(station)))
+                    self._post(partial(task.then, task.work(runner)))
                     losses = 0
             except WorkerGone as gone:
                 reason = str(gone)
@@ -97,10 +97,10 @@ class Crew:
                 self._post(partial(_raise, error))
                 return
         if not self._closed:
-            station.line.close()
+            runner.connection.close()
             self._post(partial(self._drop, reason))
 
-    def _give_up(self, task: _Task, reason: str) -> bool:
+    def _give_up(self, task: _GpuTask, reason: str) -> bool:
         task.losses += 1
         if task.losses < MAX_LOSSES:
             self._tasks.put(task)

@@ -1,4 +1,4 @@
-"""The GPU process: it takes steps from its keeper until one goes wrong."""
+"""The GPU process: it takes steps from its supervisor until one goes wrong."""
 
 import faulthandler
 import os
@@ -21,7 +21,7 @@ from tlpool.worker import imports
 if TYPE_CHECKING:
     from tlpool.adapter.benchmark.measure import Bench
 
-_STEP = framing.Decoder(measurement.Step)
+_STEP = framing.Decoder(measurement.GpuStep)
 _IDLE_SECONDS = 1  # longer than a sweep waits for a kernel that is cached
 
 
@@ -55,7 +55,7 @@ def serve(channel: socket.socket, scratch: Path) -> NoReturn:
         signal.signal(signal.SIGSEGV, signal.SIG_DFL)
         faulthandler.enable()
         while True:
-            answer: measurement.Answer
+            answer: measurement.GpuReply
             step = _STEP.decode(framing.receive(channel))
             if isinstance(step, measurement.Begin):
                 starting = measure.Bench(step.context, scratch, modules.of)
@@ -73,17 +73,17 @@ def serve(channel: socket.socket, scratch: Path) -> NoReturn:
 
 
 def _take(
-    step: measurement.Open | measurement.Load | measurement.Run | measurement.Export,
+    step: measurement.OpenCase | measurement.Load | measurement.Launch | measurement.Export,
     bench: "Bench",
     modules: _Modules,
-) -> measurement.Answer:
+) -> measurement.GpuReply:
     match step:
-        case measurement.Open():
+        case measurement.OpenCase():
             modules.code.update({code.digest: code for code in step.code})
             return bench.open(step)
         case measurement.Load():
             return bench.load(step)
-        case measurement.Run():
+        case measurement.Launch():
             return bench.run(step)
         case measurement.Export():
             return bench.export(step)

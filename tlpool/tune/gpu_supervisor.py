@@ -1,4 +1,4 @@
-"""The keeper of one GPU's process. It never touches the GPU, so no kernel can hang or poison it.
+"""The supervisor of one GPU's process. It never touches the GPU, so no kernel can hang or poison it.
 
 It imports TileLang once and forks each GPU process, keeps that process's deadlines from outside,
 and leaves nothing when its owner hangs up or dies.
@@ -29,8 +29,8 @@ from tlpool.process import framing, system
 from tlpool.results import TrialStatus
 from tlpool.tune import gpu_process
 
-_ORDER = framing.Decoder(measurement.Order)
-_ANSWER = framing.Decoder(measurement.Answer)
+_COMMAND = framing.Decoder(measurement.GpuCommand)
+_ANSWER = framing.Decoder(measurement.GpuReply)
 _TICK_SECONDS = 0.5
 _KEPT_OUTPUT = 4000
 _COLD = "cold"  # the argument under which each GPU process does its own importing
@@ -41,7 +41,7 @@ class _Owner:
         self.channel = channel
         self._pid = os.getppid()
 
-    def tell(self, answer: measurement.Answer) -> None:
+    def tell(self, answer: measurement.GpuReply) -> None:
         self.channel.sendall(framing.frame(framing.encode(answer)))
 
     def wait(self, seconds: float, *sources: int) -> list[int]:
@@ -79,18 +79,18 @@ class _Child:
         theirs.close()
         self._output_end = output_end  # kept open, so that the pipe never reads as ended
 
-    def ask(self, order: measurement.Order) -> measurement.Answer:
+    def ask(self, command: measurement.GpuCommand) -> measurement.GpuReply:
         self._printed = b""
         with contextlib.suppress(OSError):
-            self._channel.sendall(framing.frame(framing.encode(order.step)))
+            self._channel.sendall(framing.frame(framing.encode(command.step)))
         beat = started = time.monotonic()
-        while (left := started + order.timeout - time.monotonic()) > 0:
+        while (left := started + command.timeout - time.monotonic()) > 0:
             ready = self._owner.wait(min(left, _TICK_SECONDS), self._channel.fileno(), self._output)
             if self._output in ready:
                 self._printed = (self._printed + os.read(self._output, 1 << 20))[-_KEPT_OUTPUT:]
             elif self._channel.fileno() in ready:
                 with contextlib.suppress(EOFError):
-                    answer: measurement.Answer = _ANSWER.decode(framing.receive(self._channel))
+                    answer: measurement.GpuReply = _ANSWER.decode(framing.receive(self._channel))
                     return answer
                 time.sleep(0.01)  # it is on its way out
             if self._output not in ready and (end := self._ending()):
@@ -99,7 +99,7 @@ class _Child:
             if time.monotonic() - beat > _TICK_SECONDS:
                 beat = time.monotonic()
                 self._owner.tell(Heartbeat())
-        return Fault(TrialStatus.TIMEOUT, f"The deadline of {order.timeout:g} s passed in the GPU process.")
+        return Fault(TrialStatus.TIMEOUT, f"The deadline of {command.timeout:g} s passed in the GPU process.")
 
     def close(self) -> None:
         _kill_descendants()
@@ -158,13 +158,13 @@ def _serve(owner: _Owner, scratch: Path) -> NoReturn:
     while True:
         if not owner.wait(_TICK_SECONDS, owner.channel.fileno()):
             continue
-        order = _ORDER.decode(framing.receive(owner.channel))
-        if isinstance(order.step, measurement.Begin):
+        command = _COMMAND.decode(framing.receive(owner.channel))
+        if isinstance(command.step, measurement.Begin):
             if child:
                 child.close()
             child = _Child(owner, scratch)
         assert child is not None
-        answer = child.ask(order)
+        answer = child.ask(command)
         if isinstance(answer, Fault):
             child.close()
             child = None

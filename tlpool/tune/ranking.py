@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tlpool.core.measurement import Ran
+from tlpool.core.measurement import Measurement
 from tlpool.results import Trial, TrialStatus
 
 CLEAR_LOSER = 1.5  # times the best latency
@@ -12,13 +12,13 @@ CONTENDER = 1.15
 MAX_FINALISTS = 8
 
 
-class Standings:
+class Ranking:
     def __init__(self, configs: Sequence[Mapping[str, Any]]) -> None:
         self.configs = configs
         self._unrun: dict[int, Trial] = {}  # configs that never reach a GPU
         self._sharing: dict[str, list[int]] = {}  # the configs that give each key
-        self._ran: dict[str, Ran] = {}
-        self._final: dict[str, Ran] = {}
+        self._ran: dict[str, Measurement] = {}
+        self._final: dict[str, Measurement] = {}
         self._resumed: set[str] = set()
         self._best: float | None = None
         self.untried = len(configs)
@@ -34,7 +34,7 @@ class Standings:
         self.untried -= key in self._ran
         return len(self._sharing[key]) == 1
 
-    def record(self, key: str, ran: Ran, resumed: bool = False) -> None:
+    def record(self, key: str, ran: Measurement, resumed: bool = False) -> None:
         """Also takes the later failure of a finalist."""
         self.untried -= 0 if key in self._ran else len(self._sharing[key])
         self._ran[key] = ran
@@ -42,7 +42,7 @@ class Standings:
         if ran.status is TrialStatus.OK:
             self._best = min(_latency(ran), self._best or _latency(ran))
 
-    def record_final(self, results: dict[str, Ran]) -> None:
+    def record_final(self, results: dict[str, Measurement]) -> None:
         self._final = results
 
     def bar(self) -> float | None:
@@ -84,7 +84,7 @@ class Standings:
         return [trial for _, trial in numbered]
 
 
-def _latency(ran: Ran) -> float:
+def _latency(ran: Measurement) -> float:
     return statistics.median(ran.samples)
 
 

@@ -9,7 +9,7 @@ import msgspec
 
 from tlpool.cache import notes
 from tlpool.cache.store import OWN_FOLDER, Cache, CacheError
-from tlpool.core.measurement import Card, Ran
+from tlpool.core.measurement import Card, Measurement
 from tlpool.results import TrialStatus
 
 FORMAT_VERSION = 1  # also raise it when checking or timing changes so that old trials would mislead
@@ -17,7 +17,7 @@ FORMAT_VERSION = 1  # also raise it when checking or timing changes so that old 
 log = logging.getLogger("tlpool")
 
 
-class Record(msgspec.Struct, frozen=True):
+class TrialRecord(msgspec.Struct, frozen=True):
     """One kernel's trial, or the final of several."""
 
     version: int
@@ -25,7 +25,7 @@ class Record(msgspec.Struct, frozen=True):
     driver: str
     final: bool
     deadline: float
-    results: dict[str, Ran]  # by kernel key
+    results: dict[str, Measurement]  # by kernel key
 
 
 class SavedTrials:
@@ -38,12 +38,12 @@ class SavedTrials:
         self._deadline = min(deadline, 1e9)  # JSON has no infinity
         self._warned = False
 
-    def read(self, keys: Iterable[str], final: bool = False) -> dict[str, Ran] | None:
+    def read(self, keys: Iterable[str], final: bool = False) -> dict[str, Measurement] | None:
         """Damage counts as absence, as does a passing failure or a timeout under a shorter deadline."""
         wanted = set(keys)
         for root in self._cache.roots:
             try:
-                record = msgspec.json.decode(self._file(root, wanted, final).read_bytes(), type=Record)
+                record = msgspec.json.decode(self._file(root, wanted, final).read_bytes(), type=TrialRecord)
             except (OSError, ValueError, msgspec.DecodeError):
                 continue
             statuses = {ran.status for ran in record.results.values()}
@@ -54,8 +54,10 @@ class SavedTrials:
                 return record.results
         return None
 
-    def write(self, results: dict[str, Ran], final: bool = False) -> None:
-        record = Record(FORMAT_VERSION, self._card.model, self._card.driver, final, self._deadline, results)
+    def write(self, results: dict[str, Measurement], final: bool = False) -> None:
+        record = TrialRecord(
+            FORMAT_VERSION, self._card.model, self._card.driver, final, self._deadline, results
+        )
         try:
             notes.put(self._cache, str(self._file(Path(), results, final)), msgspec.json.encode(record))
         except CacheError as error:

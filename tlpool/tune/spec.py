@@ -19,7 +19,7 @@ Function = str | Callable[..., Any]
 
 
 @dataclass(frozen=True)
-class Search:
+class TuneSpec:
     """One case. The reference and the supplier are jobs only so that they travel as a kernel does."""
 
     job: Job
@@ -39,7 +39,7 @@ class Search:
         inputs: Function | None,
         rtol: float | None,
         atol: float | None,
-    ) -> "Search":
+    ) -> "TuneSpec":
         if not isinstance(job, Job):
             raise SetupError(f"Expected a tlpool.Job, not a {type(job).__name__}.")
         for name, value in {"rtol": rtol, "atol": atol}.items():
@@ -68,8 +68,8 @@ class Limits:
                 raise SetupError(f"The {what} must be a positive number of seconds, not {value!r}.")
 
 
-def of_sweep(sweep: Sweep) -> list[Search]:
-    searches = []
+def of_sweep(sweep: Sweep) -> list[TuneSpec]:
+    specs = []
     for number, kernel in enumerate(sweep.kernels, 1):
         for case in kernel.cases:
             configs = list(kernel.configs(case))
@@ -77,14 +77,14 @@ def of_sweep(sweep: Sweep) -> list[Search]:
                 continue
             given = None if configs == [{}] else configs
             try:
-                searches.append(
-                    Search.checked(case, given, kernel.reference, kernel.inputs, kernel.rtol, kernel.atol)
+                specs.append(
+                    TuneSpec.checked(case, given, kernel.reference, kernel.inputs, kernel.rtol, kernel.atol)
                 )
             except SetupError as error:
                 raise SetupError(f"{sweep.path}, [[kernel]] {number}: {error}") from None
-    if not searches:
+    if not specs:
         raise SetupError(f"{sweep.path}: no jobs: `exclude` removes every one.")
-    return searches
+    return specs
 
 
 def _supply(inputs: list[Any], _params: object) -> list[Any]:

@@ -14,20 +14,20 @@ from tlpool.adapter import environment, toolchain
 from tlpool.adapter.user_code import pickling
 from tlpool.cache import entries, notes
 from tlpool.core.gpus import Profile
-from tlpool.core.measurement import MAX_TENSOR_BYTES, Holder, Load, Open, TensorData
+from tlpool.core.measurement import MAX_TENSOR_BYTES, JobWithTensors, Load, OpenCase, TensorData
 from tlpool.core.messages import Call, Code, Context, Entry
-from tlpool.dispatch.executor import Intake, cancel_all
+from tlpool.dispatch.executor import Executor, cancel_all
 from tlpool.errors import SetupError
-from tlpool.fleet.gpu_connection import Line, local_lines
+from tlpool.fleet.gpu_connection import GpuConnection, local_gpus
 from tlpool.jobs import Job
 from tlpool.results import Artifact, Result, Status, Trial, Tuned
 from tlpool.tune.case import Case, Shared
-from tlpool.tune.gpu_pool import Crew, Event
-from tlpool.tune.gpu_runner import Station
-from tlpool.tune.spec import DEFAULT_TRIAL_TIMEOUT, Limits, Search
+from tlpool.tune.gpu_pool import Callback, GpuPool
+from tlpool.tune.gpu_runner import GpuRunner
+from tlpool.tune.spec import DEFAULT_TRIAL_TIMEOUT, Limits, TuneSpec
 
 MAX_GPUS = 8  # one sweep must not take a shared cluster
-PATIENCE_SECONDS = 60
+WAIT_SECONDS = 60
 
 log = logging.getLogger("tlpool")
 
@@ -35,15 +35,15 @@ log = logging.getLogger("tlpool")
 class Tuning:
     def __init__(
         self,
-        intake: Intake,
+        executor: Executor,
         profile: Profile,
-        searches: Sequence[Search],
+        specs: Sequence[TuneSpec],
         limits: Limits,
         on_trial: Callable[[Job, Trial], None] = lambda job, trial: None,
     ) -> None:
-        self._intake, self._profile, self._limits = intake, profile, limits
+        self._executor, self._profile, self._limits = executor, profile, limits
         self._ends = time.monotonic() + (limits.budget or math.inf)
-        self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        self._events: queue.SimpleQueue[Callback] = queue.SimpleQueue()
         self._futures: list[Future[Result]] = []
         self._artifacts: dict[str, Artifact] = {}
         self._stopped: tuple[Status, str] | None = None
@@ -51,27 +51,35 @@ class Tuning:
             raise SetupError(
                 "Tuning needs TileLang 0.1.16. With 0.1.12, `tlpool warm` still builds the configs."
             )
-        intake.admit(profile)
-        openings = [self._opening(search) for search in searches]
+        executor.admit(profile)
+        openings = [self._opening(tune_spec) for tune_spec in specs]
 
         context = Context(profile, environment.forwarded())
         deadline = limits.trial_timeout or DEFAULT_TRIAL_TIMEOUT
-        timeout = limits.timeout or intake.timeout
-        stations = [
-            Station(line, context, self._load, timeout, deadline) for line in self._lines()[:MAX_GPUS]
+        timeout = limits.timeout or executor.timeout
+        runners = [
+            GpuRunner(connection, context, self._load, timeout, deadline)
+            for connection in self._connections()[:MAX_GPUS]
         ]
-        self._crew = Crew(stations, profile, self._events.put, self._none_left)
+        self._gpu_pool = GpuPool(runners, profile, self._events.put, self._none_left)
         shared = Shared(
-            intake.cache, profile, self._crew, limits.fresh, deadline, self._build, self._artifacts, on_trial
+            executor.cache,
+            profile,
+            self._gpu_pool,
+            limits.fresh,
+            deadline,
+            self._build,
+            self._artifacts,
+            on_trial,
         )
         self._cases = [
-            Case(rank, *pair, shared) for rank, pair in enumerate(zip(searches, openings, strict=True))
+            Case(rank, *pair, shared) for rank, pair in enumerate(zip(specs, openings, strict=True))
         ]
 
     def run(self) -> list[Tuned]:
-        self._complain_at = time.monotonic() + PATIENCE_SECONDS
+        self._complain_at = time.monotonic() + WAIT_SECONDS
         try:
-            self._crew.start()
+            self._gpu_pool.start()
             for case in self._cases:
                 case.start()
             unfinished = self._cases[::-1]
@@ -81,7 +89,7 @@ class Tuning:
                     unfinished.pop()
         finally:
             cancel_all(self._futures)
-            self._crew.close()
+            self._gpu_pool.close()
         return self.results()
 
     def results(self) -> list[Tuned]:
@@ -90,7 +98,7 @@ class Tuning:
         return [case.result(status, reason) for case in self._cases]
 
     def _handle_next(self) -> None:
-        if self._crew.card is None and time.monotonic() > self._complain_at:
+        if self._gpu_pool.card is None and time.monotonic() > self._complain_at:
             self._complain_at = math.inf
             log.warning(
                 f"No {self._profile.name} is ready to measure on yet. Other work may be holding them."
@@ -101,11 +109,11 @@ class Tuning:
             return
         with contextlib.suppress(queue.Empty):
             self._events.get(timeout=min(left, 1))()
-        if self._intake.closed and not self._stopped:
+        if self._executor.closed and not self._stopped:
             self._stopped = Status.CANCELLED, "The pool was closed."
 
     def _none_left(self, reason: str) -> None:
-        if self._crew.card is None:
+        if self._gpu_pool.card is None:
             raise SetupError(reason)
         self._stopped = Status.CRASHED, reason
 
@@ -114,42 +122,42 @@ class Tuning:
             if not future.cancelled():
                 self._events.put(lambda: then(index, future.result()))
 
-        for index, future in enumerate(self._intake.submit_each(jobs, self._profile, self._limits.timeout)):
+        for index, future in enumerate(self._executor.submit_each(jobs, self._profile, self._limits.timeout)):
             self._futures.append(future)
             future.add_done_callback(partial(deliver, index))
 
     def _load(self, key: str) -> Load:
-        path, note = self._artifacts[key].path, notes.read(self._intake.cache, key)
+        path, note = self._artifacts[key].path, notes.read(self._executor.cache, key)
         if note is None or path is None or not path.is_dir():
             raise SetupError(
-                f"The cache {self._intake.cache.root} was cleared during the sweep. Run it again."
+                f"The cache {self._executor.cache.root} was cleared during the sweep. Run it again."
             )
         return Load(note.request, Entry(note.request.entry, entries.read(path.parent, path.name).files))
 
-    def _opening(self, search: Search) -> Open:
-        packer = self._intake.packer(self._profile)
+    def _opening(self, tune_spec: TuneSpec) -> OpenCase:
+        packer = self._executor.packer(self._profile)
         code: dict[str, Code] = {}
         tensors: list[Any] = []
 
         def pack(job: Job) -> Call:
-            call, shipped = packer.pack(Holder.of(job, tensors))
+            call, shipped = packer.pack(JobWithTensors.of(job, tensors))
             code.update({shipped.digest: shipped} if shipped else {})
             return call
 
-        reference, inputs = (pack(each) if each else None for each in (search.reference, search.inputs))
+        reference, inputs = (pack(each) if each else None for each in (tune_spec.reference, tune_spec.inputs))
         needed = len(tensors)
-        job = pack(search.job)
+        job = pack(tune_spec.job)
         data = _data_of(tensors[:needed], tensors[needed:])
-        return Open(job, reference, inputs, tuple(code.values()), search.rtol, search.atol, data)
+        return OpenCase(job, reference, inputs, tuple(code.values()), tune_spec.rtol, tune_spec.atol, data)
 
-    def _lines(self) -> list[Line]:
+    def _connections(self) -> list[GpuConnection]:
         if self._profile.kind == "hip":
             raise SetupError(f"tlpool measures on NVIDIA GPUs and on `cpu`, and not on {self._profile.name}.")
-        if not self._intake.on_cluster:
-            return local_lines(self._profile)
-        from tlpool.fleet.ray.gpu_connection import cluster_lines
+        if not self._executor.on_cluster:
+            return local_gpus(self._profile)
+        from tlpool.fleet.ray.gpu_connection import cluster_gpus
 
-        return cluster_lines(self._profile)
+        return cluster_gpus(self._profile)
 
 
 def _data_of(needed: list[Any], others: list[Any]) -> tuple[TensorData | None, ...]:

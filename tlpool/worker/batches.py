@@ -16,10 +16,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tlpool.nvcc import command, merge, primed, ptx
-from tlpool.process.children import Children, Mishap
+from tlpool.process.children import Children, RetryableError
 from tlpool.results import Span
 from tlpool.worker.cores import Cores, Meter, Rank, Stage
-from tlpool.worker.primed import Key, Shelf
+from tlpool.worker.primed import HeaderKey, PrimedPool
 
 LEAST_FULL_COST = 4.0
 MOST_FULL_COST = 24.0
@@ -35,7 +35,7 @@ BUDGET_FACTOR = 5
 
 
 @dataclass(eq=False)
-class _Member:
+class _BatchMember:
     unit: merge.Unit
     flags: tuple[str, ...]
     meter: Meter
@@ -44,7 +44,7 @@ class _Member:
     since: float = field(default_factory=time.monotonic)
 
     @property
-    def key(self) -> Key:
+    def key(self) -> HeaderKey:
         return self.flags, self.unit.fixed_includes
 
 
@@ -53,10 +53,10 @@ class Batches:
         self._cores = cores
         self._children = children
         self._scratch = scratch
-        self._shelf = Shelf(children, scratch)
-        self._priming: set[Key] = set()
-        self._seen: deque[Key] = deque(maxlen=64)
-        self._groups: dict[Hashable, list[_Member]] = {}
+        self._primed_pool = PrimedPool(children, scratch)
+        self._priming: set[HeaderKey] = set()
+        self._seen: deque[HeaderKey] = deque(maxlen=64)
+        self._groups: dict[Hashable, list[_BatchMember]] = {}
         self._running: dict[asyncio.Task[None], float] = {}  # and when each would end, but for its headers
         self._sweep_cost = 0.0  # since the cores were last idle
         self._next: asyncio.Task[None] | None = None
@@ -68,15 +68,15 @@ class Batches:
         if flags is None or unit is None:
             return None
         flags = merge.needed(flags, unit)
-        member = _Member(unit, flags, meter, cost, asyncio.get_running_loop().create_future())
-        if unit.solitary and not self._shelf.can_prime(member.key):
+        member = _BatchMember(unit, flags, meter, cost, asyncio.get_running_loop().create_future())
+        if unit.solitary and not self._primed_pool.can_prime(member.key):
             return None
         busy = self._groups or self._running or self._cores.contended()
         self._sweep_cost = cost + (self._sweep_cost if busy else 0)
         self._enqueue((member.key, unit.solitary), [member])
         return await member.module
 
-    def _enqueue(self, group: Hashable, members: list[_Member]) -> None:
+    def _enqueue(self, group: Hashable, members: list[_BatchMember]) -> None:
         self._groups.setdefault(group, []).extend(members)
         self._claim_a_core()
 
@@ -84,27 +84,32 @@ class Batches:
         if self._next is None and self._free_groups():
             self._next = asyncio.create_task(self._run_next())
 
-    def _free_groups(self) -> dict[Hashable, list[_Member]]:
+    def _free_groups(self) -> dict[Hashable, list[_BatchMember]]:
         return {group: them for group, them in self._groups.items() if them[0].key not in self._priming}
 
-    def _needs_priming(self, members: list[_Member]) -> bool:
+    def _needs_priming(self, members: list[_BatchMember]) -> bool:
         key, units = members[0].key, [member.unit for member in members if not member.module.done()]
         # Priming costs a little more than one plain run, so a lone kernel must have had a forerunner.
         worth_it = len(units) > 1 or key in self._seen or self._cores.count >= PRIME_EARLY_CORES
-        return worth_it and bool(units) and self._shelf.can_prime(key) and not self._shelf.find(key, units)
+        return (
+            worth_it
+            and bool(units)
+            and self._primed_pool.can_prime(key)
+            and not self._primed_pool.find(key, units)
+        )
 
-    def _primes_early(self, members: list[_Member]) -> bool:
+    def _primes_early(self, members: list[_BatchMember]) -> bool:
         """While the group still grows, so that its batch need not wait for the headers."""
         return (
             self._cores.count >= PRIME_EARLY_CORES
-            and self._shelf.has_room(members[0].key, len(self._priming))
+            and self._primed_pool.has_room(members[0].key, len(self._priming))
             and self._needs_priming(members)
         )
 
-    def _fixed_seconds(self, key: Key) -> float:
-        return FORK_SECONDS + (0 if self._shelf.can_prime(key) else HEADER_SECONDS)
+    def _fixed_seconds(self, key: HeaderKey) -> float:
+        return FORK_SECONDS + (0 if self._primed_pool.can_prime(key) else HEADER_SECONDS)
 
-    def _full_cost(self, key: Key) -> float:
+    def _full_cost(self, key: HeaderKey) -> float:
         """It grows as a sweep goes on: a short one must not end waiting for one long batch."""
         cores = max(self._cores.count, 2)
         return max(
@@ -121,7 +126,7 @@ class Batches:
             due = (
                 cost >= self._full_cost(members[0].key)
                 or self._primes_early(members)
-                or (members[0].unit.solitary and self._shelf.find(members[0].key, [members[0].unit]))
+                or (members[0].unit.solitary and self._primed_pool.find(members[0].key, [members[0].unit]))
                 or len(members) >= FULL_COUNT
                 or time.monotonic() - members[0].since > MAX_WAIT_SECONDS
                 or not (self._cores.front_waits(priority, self._rank) or self._cores.lowering())
@@ -132,7 +137,7 @@ class Batches:
     def _rank(self) -> Rank:
         return self._first_group()[0]
 
-    def _take(self, group: Hashable, priority: int) -> list[_Member]:
+    def _take(self, group: Hashable, priority: int) -> list[_BatchMember]:
         """A full batch, or near the end this core's share of what is left, so that all end together."""
         key = self._groups[group][0].key
         members = [member for member in self._groups[group] if not member.module.done()]
@@ -179,45 +184,51 @@ class Batches:
             self._claim_a_core()
             self._running[task] = time.monotonic() + NVCC_SHARE * sum(member.cost for member in members)
             try:
-                if len(members) > 1 or (members and self._shelf.find(members[0].key, [members[0].unit])):
+                if len(members) > 1 or (
+                    members and self._primed_pool.find(members[0].key, [members[0].unit])
+                ):
                     await self._run(members, core, task)
                 else:
                     _settle(members)
                     await asyncio.sleep(0)  # the lone member claims a core, and should get this one
-            except (OSError, Mishap, ptx.Unsplittable):  # TimeoutError too: a hang is found by each deadline
+            except (
+                OSError,
+                RetryableError,
+                ptx.Unsplittable,
+            ):  # TimeoutError too: a hang is found by each deadline
                 _settle(members)
             finally:
                 del self._running[task]
 
-    async def _prime(self, members: list[_Member], core: int) -> None:
+    async def _prime(self, members: list[_BatchMember], core: int) -> None:
         key, meter, start = members[0].key, members[0].meter, time.time()
         self._priming.add(key)
         self._claim_a_core()
         others = (member for group in self._groups.values() for member in group if member.key == key)
         try:
-            await self._shelf.prime(key, [member.unit for member in (*members, *others)])
+            await self._primed_pool.prime(key, [member.unit for member in (*members, *others)])
         finally:
             meter.add(Span("headers", meter.node, core, start, time.time()))
             self._priming.remove(key)
             self._claim_a_core()
 
-    async def _to_ptx(self, members: list[_Member], folder: Path, budget: float) -> tuple[bool, str]:
+    async def _to_ptx(self, members: list[_BatchMember], folder: Path, budget: float) -> tuple[bool, str]:
         key, units = members[0].key, [member.unit for member in members]
         (folder / primed.PTX).parent.mkdir()
-        if nvcc := self._shelf.find(key, units):
+        if nvcc := self._primed_pool.find(key, units):
             began = time.monotonic()
-            with self._shelf.using(key, nvcc), contextlib.suppress(OSError, Mishap):
+            with self._primed_pool.using(key, nvcc), contextlib.suppress(OSError, RetryableError):
                 succeeded, printed = await nvcc.compile(units, folder, budget)
                 if succeeded or merge.blamed(command.errors(printed)):
                     return succeeded, printed
-            self._shelf.give_up(key)
+            self._primed_pool.give_up(key)
             if time.monotonic() - began >= budget:
                 raise TimeoutError
         source = folder / "batch.cu"
         source.write_text(merge.merge(units), encoding="utf-8")
         return await self._children.run(command.to_ptx(key[0], source, folder / primed.PTX), folder, budget)
 
-    async def _run(self, members: list[_Member], core: int, task: "asyncio.Task[None]") -> None:
+    async def _run(self, members: list[_BatchMember], core: int, task: "asyncio.Task[None]") -> None:
         def stop_if_unwanted(_: object) -> None:
             if all(member.module.cancelled() for member in members):
                 task.cancel()
@@ -244,7 +255,7 @@ class Batches:
         for member, module in zip(members, modules or (), strict=False):
             _settle([member], module)
 
-    def _retry(self, members: list[_Member], blamed: set[int]) -> None:
+    def _retry(self, members: list[_BatchMember], blamed: set[int]) -> None:
         """Those that the errors name are built alone, for their own error text. Failing that, halve."""
         _settle([member for index, member in enumerate(members) if index in blamed])
         rest = [member for index, member in enumerate(members) if index not in blamed]
@@ -253,7 +264,7 @@ class Batches:
                 self._enqueue(object(), part)
 
 
-def _settle(members: list[_Member], module: str | None = None) -> None:
+def _settle(members: list[_BatchMember], module: str | None = None) -> None:
     for member in members:
         if not member.module.done():
             member.module.set_result(module)

@@ -18,14 +18,14 @@ from tlpool.core.messages import Code, Entry
 from tlpool.core.request import Usage
 from tlpool.nvcc import command, host, merge
 from tlpool.nvcc.plan import Plan
-from tlpool.process.children import Children, Failure, Mishap
+from tlpool.process.children import Children, RetryableError, TaskFailure
 from tlpool.results import Status
 from tlpool.worker.batches import Batches
-from tlpool.worker.cores import Cores, Meter, Shift, Stage
+from tlpool.worker.cores import Cores, CoreSlot, Meter, Stage
 
 REMEMBERED_BYTES = 32 << 20
 _PRECOMPILE_SECONDS = 60
-_Key = tuple[str, str]  # a device binary's entry, and the digest of its build context
+_BinaryKey = tuple[str, str]  # a device binary's entry, and the digest of its build context
 
 
 @dataclass(frozen=True)
@@ -40,10 +40,10 @@ class _Attempt:
 
     seconds: float  # that its job had left
     ended: asyncio.Event = field(default_factory=asyncio.Event)
-    failure: Failure | None = None
+    failure: TaskFailure | None = None
 
 
-class Finisher:
+class Builder:
     def __init__(
         self, cores: Cores, children: Children, scratch: Path, batch: bool, roots: Sequence[str]
     ) -> None:
@@ -51,8 +51,8 @@ class Finisher:
         self._scratch = scratch
         self._batches = Batches(cores, children, scratch) if batch else None
         self._roots = [Path(root) for root in roots]
-        self._binaries: dict[_Key, _Binary] = {}  # oldest first
-        self._compiling: dict[_Key, _Attempt] = {}
+        self._binaries: dict[_BinaryKey, _Binary] = {}  # oldest first
+        self._compiling: dict[_BinaryKey, _Attempt] = {}
         self._headers: dict[tuple[str, ...], asyncio.Task[Path | None]] = {}
 
     async def finish(
@@ -97,7 +97,7 @@ class Finisher:
         while other := self._compiling.get(key):
             await other.ended.wait()
             if other.failure and other.failure.status is Status.FAILED:
-                raise Failure(Status.FAILED, other.failure.error, other.failure.rejected)
+                raise TaskFailure(Status.FAILED, other.failure.error, other.failure.rejected)
             if other.failure and meter.remaining <= other.seconds:
                 raise meter.expired("nvcc")
         if known := self._binaries.get(key) or self._from_cache(path, context):
@@ -105,7 +105,7 @@ class Finisher:
         attempt = self._compiling[key] = _Attempt(meter.remaining)
         try:
             binary = await self._compile(device, meter, self._batches)
-        except Failure as failure:
+        except TaskFailure as failure:
             attempt.failure = failure
             raise
         finally:
@@ -126,44 +126,44 @@ class Finisher:
     async def _compile(self, device: command.DeviceBuild, meter: Meter, batches: Batches | None) -> _Binary:
         cost = max(meter.seconds.get("lower", 0.0), 0.05)
         if module := batches and await batches.ptx(device, meter, cost):
-            async with meter.on_core(Stage.FINISH, len(module)) as shift:
+            async with meter.on_core(Stage.FINISH, len(module)) as slot:
                 with contextlib.suppress(_Refused):  # the error should be that of a build of its own
-                    return await self._nvcc(device, "kernel.ptx", module, shift, "ptxas")
-        async with meter.on_core(Stage.BATCH, cost) as shift:
-            return await self._nvcc(device, merge.SOURCE_NAME, device.source, shift, "nvcc")
+                    return await self._nvcc(device, "kernel.ptx", module, slot, "ptxas")
+        async with meter.on_core(Stage.BATCH, cost) as slot:
+            return await self._nvcc(device, merge.SOURCE_NAME, device.source, slot, "nvcc")
 
     async def _nvcc(
-        self, device: command.DeviceBuild, name: str, text: str, shift: Shift, phase: str
+        self, device: command.DeviceBuild, name: str, text: str, slot: CoreSlot, phase: str
     ) -> _Binary:
         with self._folder() as folder:
             (folder / name).write_text(text, encoding="utf-8")
-            printed = await self._run(device.compile(folder / name, folder / "binary"), folder, shift, phase)
+            printed = await self._run(device.compile(folder / name, folder / "binary"), folder, slot, phase)
             if device.is_verbose():
-                shift.meter.log += printed
+                slot.meter.log += printed
             return _Binary((folder / "binary").read_bytes(), command.usage(printed))
 
     async def _link(self, stub: host.HostBuild, binary: bytes, meter: Meter) -> bytes:
         header = await asyncio.shield(self.precompile(stub))
-        async with meter.on_core(Stage.FINISH) as shift:
+        async with meter.on_core(Stage.FINISH) as slot:
             with self._folder() as folder:
                 library = folder / "library.so"
                 try:
-                    await self._run(stub.link(binary, library, header), folder, shift, "link")
+                    await self._run(stub.link(binary, library, header), folder, slot, "link")
                 except _Refused:
-                    await self._run(stub.link(binary, library, None), folder, shift, "link")
+                    await self._run(stub.link(binary, library, None), folder, slot, "link")
                 return library.read_bytes()
 
     async def _precompile(self, stub: host.HostBuild) -> Path | None:
-        with contextlib.suppress(OSError, Mishap):
+        with contextlib.suppress(OSError, RetryableError):
             folder = Path(tempfile.mkdtemp(dir=self._scratch))
             header = folder / "prelude.h"
             succeeded, _ = await self._children.run(stub.precompile(header), folder, _PRECOMPILE_SECONDS)
             return header if succeeded else None
         return None
 
-    async def _run(self, tool: list[str], folder: Path, shift: Shift, phase: str) -> str:
-        async with shift.phase(phase):
-            succeeded, printed = await self._children.run(tool, folder, shift.meter.remaining)
+    async def _run(self, tool: list[str], folder: Path, slot: CoreSlot, phase: str) -> str:
+        async with slot.phase(phase):
+            succeeded, printed = await self._children.run(tool, folder, slot.meter.remaining)
         if not succeeded:
             errors = command.errors(printed.replace(f"{folder}{os.sep}", ""))
             raise _Refused(
@@ -202,5 +202,5 @@ class Finisher:
             shutil.rmtree(folder, ignore_errors=True)
 
 
-class _Refused(Failure):
+class _Refused(TaskFailure):
     """A compiler rejected its input."""

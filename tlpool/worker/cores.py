@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
 
 from tlpool.core.messages import Outcome
-from tlpool.process.children import Failure
+from tlpool.process.children import TaskFailure
 from tlpool.results import Span, Status
 
 
@@ -27,7 +27,7 @@ Rank = tuple[int, Stage, float]
 
 
 @dataclass(eq=False)
-class _Claim:
+class _CoreClaim:
     rank: Callable[[], Rank]
     granted: asyncio.Future[int]
 
@@ -36,7 +36,7 @@ class Cores:
     def __init__(self) -> None:
         self.count = 0
         self._busy: dict[int, Stage] = {}
-        self._claims: list[_Claim] = []
+        self._claims: list[_CoreClaim] = []
         self._expected: set[int] = set()
 
     def resize(self, count: int) -> None:
@@ -64,7 +64,7 @@ class Cores:
     async def hold(self, rank: Callable[[], Rank]) -> AsyncIterator[int]:
         """`rank` is asked again whenever a core is free; the least goes first, then the oldest."""
         loop = asyncio.get_running_loop()
-        claim = _Claim(rank, loop.create_future())
+        claim = _CoreClaim(rank, loop.create_future())
         self._claims.append(claim)
         loop.call_soon(self._grant)
         try:
@@ -106,16 +106,18 @@ class Meter:
         return self.timeout - self.charged
 
     @contextlib.asynccontextmanager
-    async def on_core(self, stage: Stage, cost: float = 0.0) -> AsyncIterator["Shift"]:
+    async def on_core(self, stage: Stage, cost: float = 0.0) -> AsyncIterator["CoreSlot"]:
         async with self.cores.hold(lambda: (-self.priority, stage, -cost)) as core:
-            yield Shift(self, core)
+            yield CoreSlot(self, core)
 
     def add(self, span: Span, share: float = 1.0) -> None:
         self.spans.append(span)
         self.seconds[span.phase] = self.seconds.get(span.phase, 0.0) + (span.end - span.start) * share
 
-    def expired(self, phase: str, stack: str = "") -> Failure:
-        return Failure(Status.TIMEOUT, f"The deadline of {self.timeout:g} s passed in phase {phase}.{stack}")
+    def expired(self, phase: str, stack: str = "") -> TaskFailure:
+        return TaskFailure(
+            Status.TIMEOUT, f"The deadline of {self.timeout:g} s passed in phase {phase}.{stack}"
+        )
 
     def outcome(
         self, status: Status = Status.BUILT, error: str | None = None, rejected: bool = False
@@ -124,7 +126,7 @@ class Meter:
 
 
 @dataclass(frozen=True)
-class Shift:
+class CoreSlot:
     """A task's turn on a core."""
 
     meter: Meter

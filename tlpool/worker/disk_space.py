@@ -17,7 +17,7 @@ _POLL_SECONDS = 0.2
 _FULL = re.compile(r"No space left on device|Disk quota exceeded|(output of \S+|\.cubin|\.so) was cut short")
 
 
-class Room:
+class DiskSpace:
     def __init__(self, scratch: Path) -> None:
         self._scratch = scratch
         self._short_at = -math.inf
@@ -46,9 +46,9 @@ class Room:
     async def wait(self) -> bool:
         """Whether there is room again. Tasks share one wait, so a disk that stays full fails them fast."""
         while not (self.look() and self._can_write()):
-            now, patience = time.monotonic(), limits.silence_seconds()
-            if now - self._lacked_at > patience + 2 * _POLL_SECONDS:  # a new spell
-                self._waits_until = now + patience
+            now, deadline = time.monotonic(), limits.silence_seconds()
+            if now - self._lacked_at > deadline + 2 * _POLL_SECONDS:  # a new spell
+                self._waits_until = now + deadline
             self._lacked_at = now
             if now > self._waits_until:
                 return False

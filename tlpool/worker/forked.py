@@ -22,7 +22,7 @@ import msgspec
 from tlpool.adapter import callbacks, context, environment, startup
 from tlpool.adapter.speedups import heap
 from tlpool.adapter.user_code.tracebacks import explain
-from tlpool.core.messages import Asked, Context
+from tlpool.core.messages import Context, KernelRequest
 from tlpool.process import framing, system
 from tlpool.worker import imports, steps
 
@@ -38,7 +38,7 @@ class Process:
         self._root = self._scratch = scratch
         self._module: ModuleType | None = None
         self._context: Context | None = None
-        self._asked_at_import: tuple[Asked, ...] = ()
+        self._asked_at_import: tuple[KernelRequest, ...] = ()
         self._deferred: list[steps.Import] = []  # the imports that each job does for itself
 
     def start(self) -> None:
@@ -185,7 +185,7 @@ class Process:
                 failure or "Run again under its callback, the job did not ask for this kernel."
             )
         parked = len(recorder.asked) == len(recorder.captured) == 1 and not callbacks.registered()
-        self._answer(steps.Ran(tuple(recorder.asked), failure, parked))
+        self._answer(steps.JobEnded(tuple(recorder.asked), failure, parked))
         if parked:
             step_after = self._next_step()
             assert isinstance(step_after, steps.Lower)
@@ -217,7 +217,7 @@ class Process:
         step: steps.Step = _STEP.decode(framing.receive(self._channel))
         return step
 
-    def _answer(self, answer: steps.Answer) -> None:
+    def _answer(self, answer: steps.Reply) -> None:
         self._channel.sendall(framing.frame(framing.encode(answer)))
 
 

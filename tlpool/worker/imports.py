@@ -29,7 +29,7 @@ def prepare(origin: Origin, code: Code | None) -> None:
     sys.path[:] = dict.fromkeys([*origin.path, *sys.path])
     _shipped.update(code.files if code else {})
     at = sys.meta_path.index(importlib.machinery.PathFinder)
-    sys.meta_path.insert(at, _Finder(origin.path))
+    sys.meta_path.insert(at, _UserCodeFinder(origin.path))
     if code:
         _serve_shipped_data()
 
@@ -68,7 +68,7 @@ def load(name: str, origin: Origin) -> ModuleType:
         return importlib.import_module(name)
     spec = _spec(name if name not in sys.modules else f"_tlpool_{name}", origin.file)
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    _Loader(spec.name, origin.file).exec_module(module)
+    _UserCodeLoader(spec.name, origin.file).exec_module(module)
     return module
 
 
@@ -77,7 +77,7 @@ def own_files() -> dict[str, tuple[int, int]]:
     return _stamps
 
 
-class _Loader(importlib.machinery.SourceFileLoader):
+class _UserCodeLoader(importlib.machinery.SourceFileLoader):
     """Never uses bytecode, which outlives an edit of the same size within the same second."""
 
     def get_code(self, fullname: str) -> Any:
@@ -90,7 +90,7 @@ class _Loader(importlib.machinery.SourceFileLoader):
         return self.source_to_code(data, self.path)
 
 
-class _Finder(importlib.abc.MetaPathFinder):
+class _UserCodeFinder(importlib.abc.MetaPathFinder):
     """Shipped modules keep the caller's file names, since `T.device_assert` puts them in the key."""
 
     def __init__(self, roots: Sequence[str]) -> None:
@@ -118,7 +118,7 @@ class _Finder(importlib.abc.MetaPathFinder):
 
 
 def _spec(name: str, file: str) -> importlib.machinery.ModuleSpec:
-    spec = importlib.util.spec_from_file_location(name, file, loader=_Loader(name, file))
+    spec = importlib.util.spec_from_file_location(name, file, loader=_UserCodeLoader(name, file))
     assert spec is not None
     return spec
 

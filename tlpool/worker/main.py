@@ -1,4 +1,4 @@
-"""The worker's program: it takes orders until its owner hangs up or dies, then leaves nothing."""
+"""The worker's program: it takes commands until its owner hangs up or dies, then leaves nothing."""
 
 import asyncio
 import contextlib
@@ -15,19 +15,19 @@ from msgspec.structs import replace
 
 from tlpool.cache import entries
 from tlpool.core import messages
-from tlpool.core.messages import Build, Built, Elaborate, Elaborated, Lost, News, Outcome
+from tlpool.core.messages import Build, Built, Elaborate, Elaborated, Event, Lost, Outcome
 from tlpool.process import framing, system
-from tlpool.process.children import Children, Failure, Mishap
+from tlpool.process.children import Children, RetryableError, TaskFailure
 from tlpool.results import Status, headline
-from tlpool.worker.disk_space import Room
+from tlpool.worker.disk_space import DiskSpace
 from tlpool.worker.tasks import Tasks
 
-_ORDER = framing.Decoder(messages.Order)
+_COMMAND = framing.Decoder(messages.Command)
 _LOOK_SECONDS = 0.1  # a job can take some hundreds of megabytes in that time
 _DISK_PAUSES = (1, 2, 4)  # a disk that others fill is full on and off
-_TRIAL_ATTEMPTS = 3
-_TRIAL_SECONDS = 300
-_TRIAL_PRIORITY = 1 << 62
+_SELF_TEST_ATTEMPTS = 3
+_SELF_TEST_SECONDS = 300
+_SELF_TEST_PRIORITY = 1 << 62
 
 
 class Worker:
@@ -36,45 +36,45 @@ class Worker:
     ) -> None:
         self._writer = writer
         self._children = children
-        self._room = Room(scratch)
-        self._trial_call = start.trial
+        self._disk = DiskSpace(scratch)
+        self._self_test_call = start.self_test
         self._tasks = Tasks(start, children, scratch, self._tell)
         self._running: dict[int, asyncio.Task[None]] = {}
-        self._trial_ids = itertools.count(1 << 62)
+        self._self_test_ids = itertools.count(1 << 62)
         self._trying = asyncio.Lock()
-        self._next_trial: asyncio.Task[bool] | None = None
+        self._next_self_test: asyncio.Task[bool] | None = None
 
-    def take(self, order: messages.Order) -> None:
-        match order:
-            case messages.Cores():
-                self._tasks.cores.resize(order.count)
+    def take(self, command: messages.Command) -> None:
+        match command:
+            case messages.SetCores():
+                self._tasks.cores.resize(command.count)
             case messages.Code():
-                self._tasks.code[order.digest] = order
+                self._tasks.code[command.digest] = command
             case messages.Forget():
-                self._tasks.forget(order.digest)
+                self._tasks.forget(command.digest)
             case messages.Cancel():
-                self._tasks.unpark(order.id)
-                if order.id in self._running:
-                    self._running[order.id].cancel()
+                self._tasks.unpark(command.id)
+                if command.id in self._running:
+                    self._running[command.id].cancel()
             case Elaborate() | Build():
-                task = self._running[order.id] = asyncio.create_task(self._do(order))
-                task.add_done_callback(lambda _: self._forget(order, task))
+                task = self._running[command.id] = asyncio.create_task(self._do(command))
+                task.add_done_callback(lambda _: self._forget(command, task))
 
     async def start(self) -> None:
         try:
             try:
                 await self._tasks.parents.warm()
-            except Failure:  # once more: the disk may have been full, or a helper killed
-                await self._room.wait()
+            except TaskFailure:  # once more: the disk may have been full, or a helper killed
+                await self._disk.wait()
                 await self._tasks.parents.warm()
-        except Failure as failure:
-            advice = "" if self._room.look() else f"\n{self._room.advice}"
+        except TaskFailure as failure:
+            advice = "" if self._disk.look() else f"\n{self._disk.advice}"
             self._tell(messages.Broken(failure.error + advice))
             return
         self._tell(messages.Ready())
         if stub := self._tasks.parents.stub:
-            self._tasks.finisher.precompile(stub)
-        if self._trial_call and await self._is_sound():
+            self._tasks.builder.precompile(stub)
+        if self._self_test_call and await self._is_sound():
             self._tell(messages.Passed())
 
     async def watch(self, owner: int) -> None:
@@ -87,98 +87,110 @@ class Worker:
             beat = time.monotonic() + 1
             while time.monotonic() < beat:
                 self._children.watchdog.look()
-                self._room.look()
+                self._disk.look()
                 await asyncio.sleep(_LOOK_SECONDS if self._running else 1)
         raise EOFError
 
-    async def _do(self, order: Elaborate | Build) -> None:
+    async def _do(self, command: Elaborate | Build) -> None:
         try:
-            news = await self._with_room(order)
+            event = await self._with_disk_space(command)
             # A node that cannot build fails fastest, and so would drain the queue.
-            doubtful = _error(news) and not (isinstance(news, Elaborated) and self._room.look())
+            doubtful = _error(event) and not (isinstance(event, Elaborated) and self._disk.look())
             if not doubtful or await self._is_sound():
-                self._tell(news)
+                self._tell(event)
         except Exception:
-            self._tell(Lost(order.id, f"the worker hit a bug in tlpool:\n{traceback.format_exc()}"))
+            self._tell(Lost(command.id, f"the worker hit a bug in tlpool:\n{traceback.format_exc()}"))
 
-    async def _with_room(self, order: Elaborate | Build, reuse: bool = True) -> Elaborated | Built | Lost:
+    async def _with_disk_space(
+        self, command: Elaborate | Build, reuse: bool = True
+    ) -> Elaborated | Built | Lost:
         """Do a task, and again if it failed for lack of disk space."""
         note = ""
         for pause in (*_DISK_PAUSES, None):
             began = time.monotonic()
-            news = await self._attempt(order, reuse)
-            error = _error(news)
-            outcome = Outcome(Status.FAILED) if isinstance(news, Lost) else news.outcome
+            event = await self._attempt(command, reuse)
+            error = _error(event)
+            outcome = Outcome(Status.FAILED) if isinstance(event, Lost) else event.outcome
             if not error or outcome.status is Status.TIMEOUT:
                 break
-            if not self._room.explains(error + outcome.log, began):
+            if not self._disk.explains(error + outcome.log, began):
                 break
-            self._tasks.unpark(order.id)
-            if pause is None or not await self._room.wait():
+            self._tasks.unpark(command.id)
+            if pause is None or not await self._disk.wait():
                 failure = replace(
                     outcome,
-                    error=f"{error}\nThe scratch disk may be full. {self._room.advice}",
+                    error=f"{error}\nThe scratch disk may be full. {self._disk.advice}",
                     rejected=False,
                 )
-                return Built(order.id, failure) if isinstance(order, Build) else Elaborated(order.id, failure)
+                return (
+                    Built(command.id, failure)
+                    if isinstance(command, Build)
+                    else Elaborated(command.id, failure)
+                )
             await asyncio.sleep(pause)
             note = "tlpool: the scratch disk was full, so this was done again.\n"
-        if note and not isinstance(news, Lost):
-            return replace(news, outcome=replace(news.outcome, log=note + news.outcome.log))
-        return news
+        if note and not isinstance(event, Lost):
+            return replace(event, outcome=replace(event.outcome, log=note + event.outcome.log))
+        return event
 
-    async def _attempt(self, order: Elaborate | Build, reuse: bool) -> Elaborated | Built | Lost:
+    async def _attempt(self, command: Elaborate | Build, reuse: bool) -> Elaborated | Built | Lost:
         try:
-            if isinstance(order, Elaborate):
-                return await self._tasks.elaborate(order)
-            built = await self._tasks.build(order, reuse)
-        except (Mishap, OSError) as mishap:
-            return Lost(order.id, str(mishap))
+            if isinstance(command, Elaborate):
+                return await self._tasks.elaborate(command)
+            built = await self._tasks.build(command, reuse)
+        except (RetryableError, OSError) as error:
+            return Lost(command.id, str(error))
         for entry in built.entries:  # where TileLang ran ptxas itself, it has hashed whatever came out
             for name, data in entry.files.items():
                 if name.endswith((".cubin", ".so")) and entries.is_cut_short(data):
-                    return Lost(order.id, f"{name} was cut short")
+                    return Lost(command.id, f"{name} was cut short")
         return built
 
-    def _forget(self, order: Elaborate | Build, task: "asyncio.Task[None]") -> None:
-        if self._running.get(order.id) is task:
-            del self._running[order.id]
-        if isinstance(order, Build):
-            self._tasks.unpark(order.parked)  # in case it was cancelled before it began
+    def _forget(self, command: Elaborate | Build, task: "asyncio.Task[None]") -> None:
+        if self._running.get(command.id) is task:
+            del self._running[command.id]
+        if isinstance(command, Build):
+            self._tasks.unpark(command.parked)  # in case it was cancelled before it began
 
     async def _is_sound(self) -> bool:
-        """Whether a trial that starts after now succeeds, so that a failure is the kernel's own."""
-        if self._trial_call is None:
+        """Whether a self-test that starts after now succeeds, so that a failure is the kernel's own."""
+        if self._self_test_call is None:
             return True
-        self._next_trial = self._next_trial or asyncio.create_task(self._trial(self._trial_call))
-        return await asyncio.shield(self._next_trial)
+        self._next_self_test = self._next_self_test or asyncio.create_task(
+            self._self_test(self._self_test_call)
+        )
+        return await asyncio.shield(self._next_self_test)
 
-    async def _trial(self, call: messages.Call) -> bool:
+    async def _self_test(self, call: messages.Call) -> bool:
         async with self._trying:
-            self._next_trial = None
-            for _ in range(_TRIAL_ATTEMPTS):
-                news = await self._build_trial(call)
-                if not isinstance(news, Lost):
+            self._next_self_test = None
+            for _ in range(_SELF_TEST_ATTEMPTS):
+                event = await self._build_self_test(call)
+                if not isinstance(event, Lost):
                     break
-            if error := _error(news):
-                self._tell(messages.Broken(f"it cannot build a trial kernel: {headline(error)}"))
+            if error := _error(event):
+                self._tell(messages.Broken(f"it cannot build a self-test kernel: {headline(error)}"))
             return not error
 
-    async def _build_trial(self, call: messages.Call) -> Elaborated | Built | Lost:
-        number = next(self._trial_ids)
-        news = await self._with_room(Elaborate(number, _TRIAL_PRIORITY, _TRIAL_SECONDS, call))
-        if not isinstance(news, Elaborated) or not news.asked or (request := news.asked[0].request) is None:
-            return news
-        order = Build(number, _TRIAL_PRIORITY, _TRIAL_SECONDS, call, request, parked=number)
-        return await self._with_room(order, reuse=False)
+    async def _build_self_test(self, call: messages.Call) -> Elaborated | Built | Lost:
+        number = next(self._self_test_ids)
+        event = await self._with_disk_space(Elaborate(number, _SELF_TEST_PRIORITY, _SELF_TEST_SECONDS, call))
+        if (
+            not isinstance(event, Elaborated)
+            or not event.asked
+            or (request := event.asked[0].request) is None
+        ):
+            return event
+        command = Build(number, _SELF_TEST_PRIORITY, _SELF_TEST_SECONDS, call, request, parked=number)
+        return await self._with_disk_space(command, reuse=False)
 
-    def _tell(self, news: News) -> None:
+    def _tell(self, event: Event) -> None:
         if not self._writer.is_closing():
-            self._writer.write(framing.frame(framing.encode(news)))
+            self._writer.write(framing.frame(framing.encode(event)))
 
 
-def _error(news: Elaborated | Built | Lost) -> str | None:
-    return news.reason if isinstance(news, Lost) else news.outcome.error
+def _error(event: Elaborated | Built | Lost) -> str | None:
+    return event.reason if isinstance(event, Lost) else event.outcome.error
 
 
 async def _serve(channel: socket.socket, scratch: Path, owner: int) -> None:
@@ -187,18 +199,18 @@ async def _serve(channel: socket.socket, scratch: Path, owner: int) -> None:
     try:
         with system.owning(scratch):
             try:
-                start = _ORDER.decode(await framing.receive_async(reader))
+                start = _COMMAND.decode(await framing.receive_async(reader))
                 assert isinstance(start, messages.Start)
                 worker = Worker(start, children, scratch, writer)
 
                 async def listen() -> None:
                     while True:
-                        worker.take(_ORDER.decode(await framing.receive_async(reader)))
+                        worker.take(_COMMAND.decode(await framing.receive_async(reader)))
 
                 await asyncio.gather(listen(), worker.start(), worker.watch(owner))
             finally:
                 children.kill_all()
-    except (EOFError, Mishap):
+    except (EOFError, RetryableError):
         pass
     except BaseException:
         traceback.print_exc()

@@ -10,11 +10,11 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from tlpool.core.messages import Asked, Call, Code
+from tlpool.core.messages import Call, Code, KernelRequest
 from tlpool.core.user_files import stamp
 from tlpool.nvcc.host import HostBuild
 from tlpool.process import framing
-from tlpool.process.children import Children, Failure, Mishap, Python
+from tlpool.process.children import Children, ForkedProcess, RetryableError, TaskFailure
 from tlpool.results import Status
 from tlpool.worker import imports, steps
 from tlpool.worker.cores import Meter, Stage
@@ -47,24 +47,24 @@ class Parent:
     task: "asyncio.Task[None]" = field(init=False)
     running: asyncio.Event = field(default_factory=asyncio.Event)
     began: float = 0.0
-    python: Python | None = None
+    python: ForkedProcess | None = None
     files: Mapping[str, tuple[int, int]] = field(default_factory=dict)
-    asked: tuple[Asked, ...] = ()
-    failure: Failure | Mishap | None = None
+    asked: tuple[KernelRequest, ...] = ()
+    failure: TaskFailure | RetryableError | None = None
     stack: str | None = None
     waiters: int = 0
     users: int = 0
     retired: bool = False
 
-    def is_stale(self, patience: float) -> bool:
+    def is_stale(self, deadline: float) -> bool:
         if not self.task.done():
             self.note_files()
         if any(stamp(file) != then for file, then in self.files.items()):
             return True
         if self.failure:
             # A hang is remembered, or each queued job would wait out its own deadline in turn.
-            hung = isinstance(self.failure, Failure) and self.failure.status is Status.TIMEOUT
-            return not hung or patience > self.meter.charged + 1
+            hung = isinstance(self.failure, TaskFailure) and self.failure.status is Status.TIMEOUT
+            return not hung or deadline > self.meter.charged + 1
         return self.task.done() and not (self.python and self.python.alive)
 
     def note_files(self) -> None:
@@ -78,12 +78,12 @@ class Parents:
         self._children = children
         self._scratch = scratch
         self._code = code
-        self._warm: Python | None = None
+        self._warm: ForkedProcess | None = None
         self._warming = asyncio.Lock()
         self._parents: dict[bytes, Parent] = {}  # least recently used first
         self.stub: HostBuild | None = None
 
-    async def warm(self) -> Python:
+    async def warm(self) -> ForkedProcess:
         async with self._warming:
             if self._warm is None or not self._warm.alive:
                 if self._warm:
@@ -123,20 +123,22 @@ class Parents:
         for key in [key for key, parent in self._parents.items() if parent.code == digest]:
             self._retire(key)
 
-    async def _start_warm(self) -> Python:
+    async def _start_warm(self) -> ForkedProcess:
         env = {**os.environ, **_WARM_ENV, "TILELANG_CACHE_DIR": str(self._scratch / "unused")}
         env.setdefault(
             "GLIBC_TUNABLES", "glibc.malloc.tcache_count=4096"
         )  # lowering is many small allocations
-        python = Python.start_warm_parent(self._children, self._scratch, env)
+        python = ForkedProcess.start_warm_parent(self._children, self._scratch, env)
         try:
             started = await python.ask(None, "start-up", START_SECONDS)
         except BaseException as error:
             output = python.output.take()
             python.close()
-            if isinstance(error, Failure | TimeoutError):
+            if isinstance(error, TaskFailure | TimeoutError):
                 cause = str(error) or f"it took over {START_SECONDS} s"
-                raise Failure(Status.FAILED, f"TileLang did not start: {cause}\n{output}".strip()) from None
+                raise TaskFailure(
+                    Status.FAILED, f"TileLang did not start: {cause}\n{output}".strip()
+                ) from None
             raise
         assert isinstance(started, steps.Started)
         self.stub = started.stub
@@ -166,7 +168,7 @@ class Parents:
         try:
             source = parent.above.python if parent.above else await self.warm()
             assert source is not None
-            async with parent.meter.on_core(Stage.FRONT) as shift, shift.phase("import"):
+            async with parent.meter.on_core(Stage.FRONT) as slot, slot.phase("import"):
                 parent.began = time.monotonic()
                 parent.running.set()
                 imported = await self._fork(parent, source, step)
@@ -175,14 +177,14 @@ class Parents:
                     imported = await self._fork(parent, source, replace(step, for_each_job=True))
                     parent.meter.log += _THREADED.format(step.module)
             parent.asked = imported.asked
-        except (Failure, Mishap) as failure:
+        except (TaskFailure, RetryableError) as failure:
             parent.failure = failure
         except OSError as error:
-            parent.failure = Mishap(str(error))
+            parent.failure = RetryableError(str(error))
         finally:
             parent.running.set()
 
-    async def _fork(self, parent: Parent, source: Python, step: steps.Import) -> steps.Imported:
+    async def _fork(self, parent: Parent, source: ForkedProcess, step: steps.Import) -> steps.Imported:
         if parent.python:
             parent.python.close()
         parent.python = await source.fork()
@@ -211,20 +213,22 @@ class Parents:
                 meter.charged += parent.meter.charged
         finally:
             parent.waiters -= 1
-            if not parent.waiters and parent.task.cancel():  # the most patient job has given up
-                parent.failure = meter.expired("import") if parent.stack else Mishap("the import was stopped")
+            if not parent.waiters and parent.task.cancel():  # the job with the longest deadline has given up
+                parent.failure = (
+                    meter.expired("import") if parent.stack else RetryableError("the import was stopped")
+                )
                 parent.note_files()
                 if parent.python:
                     parent.python.close()
         while parent.meter.spans:  # shown once, with the first job
             meter.add(parent.meter.spans.pop())
             meter.log += parent.meter.log
-        if isinstance(parent.failure, Failure):
+        if isinstance(parent.failure, TaskFailure):
             if parent.failure.status is Status.TIMEOUT:
                 raise meter.expired("import", parent.stack or "")
-            raise Failure(parent.failure.status, parent.failure.error)
+            raise TaskFailure(parent.failure.status, parent.failure.error)
         if parent.failure:
-            raise Mishap(*parent.failure.args)
+            raise RetryableError(*parent.failure.args)
 
     def _retire(self, key: bytes) -> None:
         parent = self._parents.pop(key)

@@ -11,17 +11,17 @@ from pathlib import Path
 
 from tlpool.nvcc import host, merge, primed
 from tlpool.process import system
-from tlpool.process.children import Children, Group, Mishap, tool_env
+from tlpool.process.children import Children, ProcessGroup, RetryableError, tool_env
 from tlpool.process.output import Output
 
 MOST_KEPT = 4  # each holds about 0.4 GB
 IDLE_SECONDS = 120
 START_SECONDS = 60
 
-Key = tuple[tuple[str, ...], tuple[str, ...]]  # the flags, and the includes that must be equal
+HeaderKey = tuple[tuple[str, ...], tuple[str, ...]]  # the flags, and the includes that must be equal
 
 
-class Primed:
+class PrimedNvcc:
     """An nvcc that waits at the end of its headers."""
 
     def __init__(
@@ -50,12 +50,12 @@ class Primed:
             output = self._held.enter_context(contextlib.closing(Output()))
             pid, exited = self._children.spawn(primed.read_headers(self._flags, headers), env, output)
         self._children.watchdog.guard(pid)
-        self._held.callback(Group(pid, exited, self._children.watchdog).end)
+        self._held.callback(ProcessGroup(pid, exited, self._children.watchdog).end)
         listing = ["env", f"LD_PRELOAD={env['LD_PRELOAD']}", *primed.list_macros(self._flags, for_macros)]
         async with asyncio.timeout(START_SECONDS):
             await self._children.run(listing, self._folder, START_SECONDS)
             if not self._macros.exists() or not await asyncio.get_running_loop().sock_recv(self._channel, 1):
-                raise Mishap("nvcc did not stop at the end of its headers")
+                raise RetryableError("nvcc did not stop at the end of its headers")
 
     async def compile(self, units: Sequence[merge.Unit], folder: Path, timeout: float) -> tuple[bool, str]:
         """Like `Children.run`. The PTX is left in the folder."""
@@ -85,48 +85,48 @@ class Primed:
         self._held.close()
 
 
-class Shelf:
+class PrimedPool:
     """A primed nvcc for each of the last few sets of flags."""
 
     def __init__(self, children: Children, scratch: Path) -> None:
         self._children, self._scratch = children, scratch
-        self._kept: dict[Key, Primed] = {}  # least recently used first
-        self._timers: dict[Key, asyncio.TimerHandle] = {}
-        self._failed: set[Key] = set()
+        self._kept: dict[HeaderKey, PrimedNvcc] = {}  # least recently used first
+        self._timers: dict[HeaderKey, asyncio.TimerHandle] = {}
+        self._failed: set[HeaderKey] = set()
         self._library = scratch / "primed.so"
         self._built = asyncio.create_task(self._build_library())
 
-    def can_prime(self, key: Key) -> bool:
+    def can_prime(self, key: HeaderKey) -> bool:
         # A user's header may be edited while a primed nvcc still holds the old text.
         return key not in self._failed and merge.has_only_stock_headers(*key)
 
-    def has_room(self, key: Key, coming: int) -> bool:
+    def has_room(self, key: HeaderKey, coming: int) -> bool:
         """Whether priming this would push out no other."""
         return key in self._kept or len(self._kept) + coming < MOST_KEPT
 
-    def find(self, key: Key, units: Sequence[merge.Unit]) -> Primed | None:
+    def find(self, key: HeaderKey, units: Sequence[merge.Unit]) -> PrimedNvcc | None:
         nvcc = self._kept.get(key)
         needed = {include for unit in units for include in unit.includes}
         return nvcc if nvcc and needed <= set(nvcc.includes) else None
 
-    async def prime(self, key: Key, units: Sequence[merge.Unit]) -> None:
+    async def prime(self, key: HeaderKey, units: Sequence[merge.Unit]) -> None:
         before = [self._kept[key].includes] if key in self._kept else []
         includes = merge.union([*before, *(unit.includes for unit in units)])
         try:
             with contextlib.ExitStack() as on_failure:
-                nvcc = Primed(self._children, self._scratch, key[0], includes)
+                nvcc = PrimedNvcc(self._children, self._scratch, key[0], includes)
                 on_failure.callback(nvcc.close)
                 await self._built
                 await nvcc.start(self._library)
                 on_failure.pop_all()
-        except (OSError, Mishap):
+        except (OSError, RetryableError):
             self.give_up(key)
             return
         self._drop(key)
         self._keep(key, nvcc)
 
     @contextlib.contextmanager
-    def using(self, key: Key, nvcc: Primed) -> Iterator[None]:
+    def using(self, key: HeaderKey, nvcc: PrimedNvcc) -> Iterator[None]:
         self._keep(key, nvcc)
         nvcc.users += 1
         try:
@@ -136,13 +136,13 @@ class Shelf:
             if not nvcc.users and self._kept.get(key) is not nvcc:
                 nvcc.close()
 
-    def give_up(self, key: Key) -> None:
+    def give_up(self, key: HeaderKey) -> None:
         """Until the trouble may have passed, these flags go to a plain nvcc."""
         self._drop(key)
         self._failed.add(key)
         asyncio.get_running_loop().call_later(IDLE_SECONDS, self._failed.discard, key)
 
-    def _keep(self, key: Key, nvcc: Primed) -> None:
+    def _keep(self, key: HeaderKey, nvcc: PrimedNvcc) -> None:
         if self._kept.pop(key, None):
             self._timers.pop(key).cancel()
         self._kept[key] = nvcc
@@ -150,7 +150,7 @@ class Shelf:
         for oldest in list(self._kept)[:-MOST_KEPT]:
             self._drop(oldest)
 
-    def _drop(self, key: Key) -> None:
+    def _drop(self, key: HeaderKey) -> None:
         if nvcc := self._kept.pop(key, None):
             self._timers.pop(key).cancel()
             if not nvcc.users:
@@ -158,11 +158,11 @@ class Shelf:
 
     async def _build_library(self) -> None:
         command = host.own_library(primed.SOURCE, self._library)
-        with contextlib.suppress(OSError, Mishap):  # opening it then fails
+        with contextlib.suppress(OSError, RetryableError):  # opening it then fails
             await self._children.run(command, self._scratch, START_SECONDS)
 
 
 async def _number(reply: socket.socket) -> int:
     if line := await asyncio.get_running_loop().sock_recv(reply, 64):
         return int(line)
-    raise Mishap("a primed nvcc died")
+    raise RetryableError("a primed nvcc died")

@@ -1,13 +1,13 @@
 """What a worker tells its forked processes to do, and what they answer."""
 
-from tlpool.core.messages import Asked, Call, Code, Context, Message, Origin
+from tlpool.core.messages import Call, Code, Context, KernelRequest, Message, Origin
 from tlpool.core.request import Request
 from tlpool.nvcc.host import HostBuild
 from tlpool.nvcc.plan import Plan
 
 
 class Import(Message, frozen=True):
-    """Import a module, then serve as a parent. `context` is set for the first import of a line."""
+    """Import a module, then serve as a parent. `context` is set for the first import of a chain."""
 
     module: str | None
     origin: Origin
@@ -36,13 +36,13 @@ class Started(Message, frozen=True):
 
 
 class Imported(Message, frozen=True):
-    asked: tuple[Asked, ...]
+    asked: tuple[KernelRequest, ...]
     files: dict[str, tuple[int, int]]  # the user's own, with their sizes and times
     can_fork: bool  # false if the import has left threads or processes at work
 
 
-class Ran(Message, frozen=True):
-    asked: tuple[Asked, ...]
+class JobEnded(Message, frozen=True):
+    asked: tuple[KernelRequest, ...]
     error: str | None
     parked: bool  # the process waits, and can lower what it asked for
 
@@ -55,4 +55,4 @@ class Failed(Message, frozen=True):
     error: str
 
 
-Answer = Started | Imported | Ran | Lowered | Failed
+Reply = Started | Imported | JobEnded | Lowered | Failed

@@ -16,9 +16,9 @@ import psutil
 from tlpool.adapter import capture, environment
 from tlpool.adapter.simulated_gpu import device, stand_in
 from tlpool.core import recording
-from tlpool.core.messages import Asked, Context, warn
+from tlpool.core.messages import Context, KernelRequest, warn
 from tlpool.intercept.boot.sitecustomize import VARIABLE
-from tlpool.process.session import Journal, Kind, Session
+from tlpool.process.session import Journal, Notice, Session
 
 
 @contextlib.contextmanager
@@ -33,14 +33,14 @@ def collected(context: Context, folder: Path) -> Iterator[None]:
     def note(captured: capture.Captured) -> None:
         on_request(captured)
         if os.getpid() != owner:
-            kernel = recording.Kernel(
+            kernel = recording.RecordedKernel(
                 captured.request, gpu, {}, capture.tuner_name(), environment.moved_cache()
             )
-            recording.Writer(output).add(kernel)
+            recording.RecordingWriter(output).add(kernel)
 
     def refused(question: str) -> None:
         if os.getpid() != owner:
-            session.tell(Kind.ERROR, question)
+            session.tell(Notice.ERROR, question)
 
     recorder.on_request = note
     device.on_refusal = stand_in.on_error = refused
@@ -51,17 +51,17 @@ def collected(context: Context, folder: Path) -> Iterator[None]:
     finally:
         if os.getpid() != owner:  # a fork that came back from the job
             os._exit(0)
-    for kind, text in Journal(session).news():
-        if kind is Kind.WARNING:
+    for kind, text in Journal(session).unread():
+        if kind is Notice.WARNING:
             warn(text)
-        elif kind is not Kind.ASKED:
+        elif kind is not Notice.ASKED:
             stand_in.errors.append(text)
     tuners: dict[str | None, int | None] = {None: None}
     for kernel in recording.read(output) if output.exists() else ():
         if kernel.request.key not in recorder.captured:
             tuner = tuners.setdefault(kernel.tuner, next(capture.tuners))
             misfit = device.misfit(kernel.request)
-            recorder.asked.append(Asked(kernel.request, misfit, tuner, cache_dir=kernel.cache_dir))
+            recorder.asked.append(KernelRequest(kernel.request, misfit, tuner, cache_dir=kernel.cache_dir))
 
 
 def can_fork() -> bool:

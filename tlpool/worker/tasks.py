@@ -12,28 +12,28 @@ from tlpool.adapter import environment
 from tlpool.cache.entries import is_binary
 from tlpool.core import headers, messages
 from tlpool.core.build_context import BuildContext
-from tlpool.core.messages import Build, Built, Call, Code, Context, Elaborate, Elaborated, News, SetAside
+from tlpool.core.messages import Build, Built, Call, Code, Context, Elaborate, Elaborated, Event, Waiting
 from tlpool.nvcc import cubin
 from tlpool.nvcc.command import DeviceBuild
 from tlpool.nvcc.plan import Plan
-from tlpool.process.children import Children, Failure, Mishap, Python
+from tlpool.process.children import Children, ForkedProcess, RetryableError, TaskFailure
 from tlpool.results import Status
 from tlpool.worker import steps
-from tlpool.worker.builder import Finisher
-from tlpool.worker.cores import Cores, Meter, Shift, Stage
+from tlpool.worker.builder import Builder
+from tlpool.worker.cores import Cores, CoreSlot, Meter, Stage
 from tlpool.worker.parents import Parent, Parents
 
 
 @dataclass(frozen=True)
 class _Parked:
-    python: Python
+    python: ForkedProcess
     parent: Parent
     key: str
 
 
 class Tasks:
     def __init__(
-        self, start: messages.Start, children: Children, scratch: Path, tell: Callable[[News], None]
+        self, start: messages.Start, children: Children, scratch: Path, tell: Callable[[Event], None]
     ) -> None:
         self._node = start.node
         self._tell = tell
@@ -41,51 +41,51 @@ class Tasks:
         self.code: dict[str, Code] = {}
         self.cores = Cores()
         self.parents = Parents(children, scratch, self.code)
-        self.finisher = Finisher(self.cores, children, scratch, start.batch, start.cache_roots)
+        self.builder = Builder(self.cores, children, scratch, start.batch, start.cache_roots)
 
-    async def elaborate(self, order: Elaborate) -> Elaborated:
-        meter = Meter(self.cores, self._node, order.priority, order.timeout)
+    async def elaborate(self, command: Elaborate) -> Elaborated:
+        meter = Meter(self.cores, self._node, command.priority, command.timeout)
         try:
             with contextlib.ExitStack() as held:
-                parent = await self._parent(order.id, order.call, meter, held)
-                async with meter.on_core(Stage.FRONT) as shift:
+                parent = await self._parent(command.id, command.call, meter, held)
+                async with meter.on_core(Stage.FRONT) as slot:
                     assert parent.python is not None
                     python, ran = await self._in_child(
-                        parent.python, steps.RunJob(order.call), shift, "elaborate", held
+                        parent.python, steps.RunJob(command.call), slot, "elaborate", held
                     )
-                assert isinstance(ran, steps.Ran)
+                assert isinstance(ran, steps.JobEnded)
                 if ran.parked and (request := ran.asked[0].request) and not request.callbacks:
-                    self._parked[order.id] = _Parked(python, parent, request.key)
-                    self.cores.expect(order.id, True)
+                    self._parked[command.id] = _Parked(python, parent, request.key)
+                    self.cores.expect(command.id, True)
                     held.pop_all()
-        except Failure as failure:
-            return Elaborated(order.id, meter.outcome(failure.status, failure.error))
+        except TaskFailure as failure:
+            return Elaborated(command.id, meter.outcome(failure.status, failure.error))
         outcome = meter.outcome(Status.FAILED if ran.error else Status.BUILT, ran.error)
-        return Elaborated(order.id, outcome, (*ran.asked, *parent.asked))
+        return Elaborated(command.id, outcome, (*ran.asked, *parent.asked))
 
-    async def build(self, order: Build, reuse: bool = True) -> Built:
-        meter = Meter(self.cores, self._node, order.priority, order.timeout)
-        code = self.code.get(order.call.origin.code or "")
-        context = _with_todays_headers(order, code)
+    async def build(self, command: Build, reuse: bool = True) -> Built:
+        meter = Meter(self.cores, self._node, command.priority, command.timeout)
+        code = self.code.get(command.call.origin.code or "")
+        context = _with_todays_headers(command, code)
         try:
-            plan = await self._lower(order, meter)
-            self._tell(SetAside(order.id))
-            with _compile_timeout(meter, order.call.context):
-                entries, usage = await self.finisher.finish(plan, meter, code, context, reuse)
-        except Failure as failure:
-            return Built(order.id, meter.outcome(failure.status, failure.error, failure.rejected))
-        if context.headers and context != _with_todays_headers(order, code):
-            self.finisher.forget_binaries(context)
-            raise Mishap("a header changed while the kernel was compiled")
+            plan = await self._lower(command, meter)
+            self._tell(Waiting(command.id))
+            with _compile_timeout(meter, command.call.context):
+                entries, usage = await self.builder.finish(plan, meter, code, context, reuse)
+        except TaskFailure as failure:
+            return Built(command.id, meter.outcome(failure.status, failure.error, failure.rejected))
+        if context.headers and context != _with_todays_headers(command, code):
+            self.builder.forget_binaries(context)
+            raise RetryableError("a header changed while the kernel was compiled")
         if plan.device and usage.registers is None:  # the device binary came from the cache
             held = (data for entry in entries if is_binary(entry.path) for data in entry.files.values())
             usage = cubin.usage(b"".join(held)).with_launch(plan.usage)
-        return Built(order.id, meter.outcome(), entries, usage, context)
+        return Built(command.id, meter.outcome(), entries, usage, context)
 
     def forget(self, digest: str) -> None:
         self.code.pop(digest, None)
         self.parents.forget_code(digest)
-        self.finisher.forget_code(digest)
+        self.builder.forget_code(digest)
 
     def unpark(self, task: int | None) -> None:
         if task is not None and (parked := self._parked.pop(task, None)):
@@ -93,61 +93,66 @@ class Tasks:
             parked.python.close()
             self.parents.release(parked.parent)
 
-    async def _lower(self, order: Build, meter: Meter) -> Plan:
-        request = order.request
-        parked = self._parked.get(order.parked) if order.parked is not None else None
+    async def _lower(self, command: Build, meter: Meter) -> Plan:
+        request = command.request
+        parked = self._parked.get(command.parked) if command.parked is not None else None
         with contextlib.ExitStack() as held:
-            held.callback(self.unpark, order.parked)
-            if order.parked is not None:
-                self.cores.expect(order.parked, False)
-            context = self._with_shipped_headers(order)
-            if parked and parked.key == request.key and parked.python.alive and context is order.call.context:
-                async with meter.on_core(Stage.PARKED) as shift, shift.phase("lower"):
+            held.callback(self.unpark, command.parked)
+            if command.parked is not None:
+                self.cores.expect(command.parked, False)
+            context = self._with_shipped_headers(command)
+            if (
+                parked
+                and parked.key == request.key
+                and parked.python.alive
+                and context is command.call.context
+            ):
+                async with meter.on_core(Stage.PARKED) as slot, slot.phase("lower"):
                     lowered = await _ask(parked.python, steps.Lower(request, None), meter, "lower")
             else:
                 step: steps.Step = steps.Lower(request, context)
                 if request.callbacks:
-                    source = (await self._parent(order.id, order.call, meter, held)).python
-                    step = steps.RunJob(order.call, lower=request.key)
+                    source = (await self._parent(command.id, command.call, meter, held)).python
+                    step = steps.RunJob(command.call, lower=request.key)
                 else:
                     source = await self.parents.warm()
                 assert source is not None
-                async with meter.on_core(Stage.FRONT, len(request.tir)) as shift:
-                    _, lowered = await self._in_child(source, step, shift, "lower", held)
+                async with meter.on_core(Stage.FRONT, len(request.tir)) as slot:
+                    _, lowered = await self._in_child(source, step, slot, "lower", held)
         assert isinstance(lowered, steps.Lowered)
         return lowered.plan
 
-    def _with_shipped_headers(self, order: Build) -> Context:
+    def _with_shipped_headers(self, command: Build) -> Context:
         """Where TileLang runs the compiler, the child has to point its flags at this node's copies."""
-        context, code = order.call.context, self.code.get(order.call.origin.code or "")
-        if code is None or order.request.is_pooled:
+        context, code = command.call.context, self.code.get(command.call.origin.code or "")
+        if code is None or command.request.is_pooled:
             return context
-        flags = order.request.flags
+        flags = command.request.flags
         whole = headers.anchored(flags, context.cwd or "", code.files)
-        here = self.finisher.with_shipped_headers(DeviceBuild(("", *whole), ""), code).command[1:]
+        here = self.builder.with_shipped_headers(DeviceBuild(("", *whole), ""), code).command[1:]
         moved = {old: new for old, new in zip(flags, here, strict=False) if old != new}
         if not moved:
             return context
         return replace(context, env={**context.env, messages.MOVED_FLAGS: json.dumps(moved)})
 
     async def _parent(self, task: int, call: Call, meter: Meter, held: contextlib.ExitStack) -> Parent:
-        parent = await self.parents.acquire(call, meter, lambda: self._tell(SetAside(task)))
+        parent = await self.parents.acquire(call, meter, lambda: self._tell(Waiting(task)))
         held.callback(self.parents.release, parent)
         return parent
 
     async def _in_child(
-        self, parent: Python, step: steps.Step, shift: Shift, phase: str, held: contextlib.ExitStack
-    ) -> tuple[Python, steps.Answer]:
+        self, parent: ForkedProcess, step: steps.Step, slot: CoreSlot, phase: str, held: contextlib.ExitStack
+    ) -> tuple[ForkedProcess, steps.Reply]:
         python = await parent.fork()
         held.callback(python.close)
-        async with shift.phase(phase):
-            return python, await _ask(python, step, shift.meter, phase)
+        async with slot.phase(phase):
+            return python, await _ask(python, step, slot.meter, phase)
 
 
-def _with_todays_headers(order: Build, code: Code | None) -> BuildContext:
+def _with_todays_headers(command: Build, code: Code | None) -> BuildContext:
     """They may have been edited since the kernel was asked for."""
-    asked, given = order.request.context, order.call.context
-    found = headers.digests(order.request, asked.variables, given.cwd or "", code.files if code else {})
+    asked, given = command.request.context, command.call.context
+    found = headers.digests(command.request, asked.variables, given.cwd or "", code.files if code else {})
     return replace(asked, headers=found)
 
 
@@ -161,13 +166,13 @@ def _compile_timeout(meter: Meter, context: Context) -> Iterator[None]:
     meter.timeout = meter.charged + limit
     try:
         yield
-    except Failure as failure:
+    except TaskFailure as failure:
         if failure.status is not Status.TIMEOUT:
             raise
-        raise Failure(Status.TIMEOUT, environment.overrun(context.env)) from None
+        raise TaskFailure(Status.TIMEOUT, environment.overrun(context.env)) from None
 
 
-async def _ask(python: Python, step: steps.Step, meter: Meter, phase: str) -> steps.Answer:
+async def _ask(python: ForkedProcess, step: steps.Step, meter: Meter, phase: str) -> steps.Reply:
     try:
         return await python.ask(step, phase, meter.remaining)
     except TimeoutError:

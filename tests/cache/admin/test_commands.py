@@ -288,7 +288,7 @@ def test_prune_refuses_what_is_in_doubt(cache, words, complaint):
 def test_prune_refuses_a_source_with_no_kernel_in_the_cache_though_another_has(tmp_path, cache):
     first = recording.read(caches.RECORDING)[0]
     request = msgspec.structs.replace(first.request, key=key("x"), entry=kernel("x").path, name="other")
-    recording.Writer(tmp_path / "other.tlrec").add(msgspec.structs.replace(first, request=request))
+    recording.RecordingWriter(tmp_path / "other.tlrec").add(msgspec.structs.replace(first, request=request))
     before = tree(fill(cache, [kernel(first.request.key), kernel("x, for the GPU that was meant")]))
     with pytest.raises(SetupError, match=r"No kernel of \S*other.tlrec is"):
         run(cache, "prune", "--not-in", caches.RECORDING, tmp_path / "other.tlrec")

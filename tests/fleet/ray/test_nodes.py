@@ -32,10 +32,10 @@ def test_pruned_entries_cost_no_later_job_and_a_new_node_gets_those_that_remain(
             shutil.rmtree(first.cache)
             late = cluster.add("H100", cores=0)
             # An idle actor ends, and the one that follows it knows nothing of what was sent.
-            nodes = tlpool.pool.intake_of(pool).dispatcher.fleet
+            nodes = tlpool.pool.executor_of(pool).dispatcher.fleet
             with monkeypatch.context() as patch:
                 patch.setattr(fleet, "RETIRE_SECONDS", 0)
-                processes.until(lambda: len(nodes._nodes) == 2 and not nodes._members)
+                processes.until(lambda: len(nodes._nodes) == 2 and not nodes._workers)
             result = pool.submit(lazy(3)).result()
             assert result.ok, result.error
         assert keys_on(first) == {result.artifacts[0].key}

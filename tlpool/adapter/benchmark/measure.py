@@ -24,7 +24,17 @@ from tlpool.adapter import environment, load
 from tlpool.adapter.benchmark import comparison, timing, tuner_call, workload
 from tlpool.adapter.simulated_gpu import device
 from tlpool.adapter.user_code import elaborate, fingerprint, pickling
-from tlpool.core.measurement import Card, Export, Exported, Load, Loaded, Open, Opened, Ran, Run
+from tlpool.core.measurement import (
+    Card,
+    CaseOpened,
+    Export,
+    Exported,
+    Launch,
+    Load,
+    Loaded,
+    Measurement,
+    OpenCase,
+)
 from tlpool.core.messages import Call, Context
 from tlpool.jobs import Job
 from tlpool.results import TrialStatus
@@ -84,7 +94,7 @@ class Bench:
             return False
         return True
 
-    def open(self, step: Open) -> Opened:
+    def open(self, step: OpenCase) -> CaseOpened:
         self._likely = self._workload = self._tuner = None
         filled: dict[int, bytes] = {}
 
@@ -135,7 +145,7 @@ class Bench:
         data = [[*filled.values(), *(captured or ())]] if filled or captured else []
         digest = fingerprint.of(recipe.reference, recipe.supplier, recipe.judge, settings, *data)
         configs = self._tuner.configs() if self._tuner else None
-        return Opened(digest, recipe.reference is not None, configs, identity)
+        return CaseOpened(digest, recipe.reference is not None, configs, identity)
 
     def rehearse(self) -> None:
         """While the first kernel is being built: make its inputs, and pay CUDA's costs of first use."""
@@ -157,7 +167,7 @@ class Bench:
         self._workload_for(self._kernels[key])
         return Loaded()
 
-    def run(self, step: Run) -> Ran:
+    def run(self, step: Launch) -> Measurement:
         kernel = self._kernels[step.key]
         flaw, written = self._launch_once(kernel, step.check)
         if flaw:  # an earlier kernel may have scribbled on the inputs or on the reference's outputs
@@ -165,7 +175,7 @@ class Bench:
             flaw, written = self._launch_once(kernel, step.check)
         if flaw:
             self._workload = None
-            return Ran(TrialStatus.WRONG, flaw)
+            return Measurement(TrialStatus.WRONG, flaw)
 
         work = self._workload_for(kernel)
         timer = timing.on_cpu if self._device == "cpu" else timing.on_gpu
@@ -179,7 +189,7 @@ class Bench:
             if (more := min(step.launches, affordable) - len(samples)) > 0:
                 samples += sample(more)
         work.restore(written)
-        return Ran(TrialStatus.OK, None, tuple(samples))
+        return Measurement(TrialStatus.OK, None, tuple(samples))
 
     def export(self, step: Export) -> Exported:
         assert self._tuner is not None

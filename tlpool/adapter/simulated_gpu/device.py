@@ -208,7 +208,7 @@ def answer_torch(profile: Profile) -> Callable[[], None]:
         def __repr__(self) -> str:
             return f"<device properties of the {profile.name} profile>"
 
-    class Device(contextlib.nullcontext[None]):
+    class CurrentDevice(contextlib.nullcontext[None]):
         def __init__(self, device: Any) -> None:
             super().__init__()
 
@@ -218,7 +218,7 @@ def answer_torch(profile: Profile) -> Callable[[], None]:
         "device_count": lambda: _answer(1),
         "current_device": lambda: 0,
         "set_device": lambda device: None,
-        "device": Device,
+        "device": CurrentDevice,
         "synchronize": lambda device=None: None,
         "is_current_stream_capturing": lambda: False,
         "get_device_properties": lambda device=None: card,
@@ -283,7 +283,7 @@ def _answer_tilelang(profile: Profile) -> None:
         name = {**ATTRIBUTES, **_PROPERTY_ATTRIBUTES}.get(number, f"number {number}")
         return _figure(profile, name, f"the CUDA device attribute {name}")
 
-    class Device:
+    class TvmDevice:
         exist = True
 
         def __getattr__(self, name: str) -> Any:
@@ -297,7 +297,7 @@ def _answer_tilelang(profile: Profile) -> None:
     sys.modules["tilelang.carver.arch.driver"].get_device_attribute = attribute  # type: ignore[attr-defined]
     cuda_driver.get_cuda_device_properties = lambda device_id=0: torch.cuda.get_device_properties()
     for module in (tvm, tvm.runtime):
-        setattr(module, "cuda" if profile.kind == "cuda" else "rocm", lambda dev_id=0: Device())
+        setattr(module, "cuda" if profile.kind == "cuda" else "rocm", lambda dev_id=0: TvmDevice())
     # 0.1.12 starts CUDA as soon as it has compiled a kernel, to be ready for a launch.
     BaseKernelAdapter.get_current_device_functor = staticmethod(lambda: _needs_a_card("A launch"))
     # TileLang asked once, while it was imported with no GPU in sight.

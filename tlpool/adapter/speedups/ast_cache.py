@@ -29,7 +29,7 @@ from tilelang.language.eager import builder, utils
 _VERSIONS = ("0.1.16",)
 
 
-class _Shelf:
+class _Store:
     def __init__(self, folder: Path) -> None:
         folder.mkdir(exist_ok=True)
         self._folder = folder
@@ -65,43 +65,43 @@ class _Shelf:
 
 def install(folder: Path) -> None:
     if tilelang.__version__.partition("+")[0] in _VERSIONS:
-        shelf = _Shelf(folder)
-        utils.get_ast = _share_trees(shelf, utils.get_ast)
-        rewriter._macro_template = _share_macros(shelf, rewriter._macro_template)
-        builder.mutate = rewriter.mutate = _share_functions(shelf, rewriter.mutate)
+        store = _Store(folder)
+        utils.get_ast = _share_trees(store, utils.get_ast)
+        rewriter._macro_template = _share_macros(store, rewriter._macro_template)
+        builder.mutate = rewriter.mutate = _share_functions(store, rewriter.mutate)
 
 
-def _share_trees(shelf: _Shelf, get_ast: Callable[[Any], ast.AST]) -> Callable[[Any], ast.AST]:
+def _share_trees(store: _Store, get_ast: Callable[[Any], ast.AST]) -> Callable[[Any], ast.AST]:
     def shared(function: Any) -> ast.AST:
-        place = shelf.place(function.__code__, "tree") if _is_plain(function) else None
-        tree: ast.AST | None = shelf.get(place)
+        place = store.place(function.__code__, "tree") if _is_plain(function) else None
+        tree: ast.AST | None = store.get(place)
         if tree is None:
-            shelf.put(place, tree := get_ast(function))
+            store.put(place, tree := get_ast(function))
         return tree
 
     return shared
 
 
-def _share_macros(shelf: _Shelf, template: Callable[..., Any]) -> Callable[..., Any]:
+def _share_macros(store: _Store, template: Callable[..., Any]) -> Callable[..., Any]:
     known: dict[tuple[Any, ...], Any] = {}
 
     def shared(code: CodeType, *inputs: object) -> Any:
         if (code, inputs) not in known:
-            place = shelf.place(code, "macro", inputs)
-            if kept := shelf.get(place):
+            place = store.place(code, "macro", inputs)
+            if kept := store.get(place):
                 known[code, inputs] = marshal.loads(kept[0]), kept[1]
             elif made := known.setdefault((code, inputs), template(code, *inputs)):
-                shelf.put(place, (marshal.dumps(made[0]), made[1]))
+                store.put(place, (marshal.dumps(made[0]), made[1]))
         return known[code, inputs]
 
     return shared
 
 
-def _share_functions(shelf: _Shelf, mutate: Callable[[Any], Any]) -> Callable[[Any], Any]:
+def _share_functions(store: _Store, mutate: Callable[[Any], Any]) -> Callable[[Any], Any]:
     def shared(function: Any) -> Any:
         with contextlib.suppress(RecursionError):  # a tree too deep to pickle
             if _is_plain(function):
-                return _Rewrite(shelf, function)
+                return _Rewrite(store, function)
         return mutate(function)
 
     return shared
@@ -114,16 +114,16 @@ class _Rewrite:
     its own rewrite. The text and the names stay as they were at decoration.
     """
 
-    def __init__(self, shelf: _Shelf, function: FunctionType) -> None:
-        self._shelf, self._function = shelf, function
+    def __init__(self, store: _Store, function: FunctionType) -> None:
+        self._store, self._function = store, function
         self._closure, self._names = utils.get_func_nonlocals(function), dict(function.__globals__)
         self._file = inspect.getsourcefile(function) or inspect.getfile(function)
         self._path = str(Path(self._file).absolute())
-        self._place = shelf.place(function.__code__, "function", list(self._closure))
-        place = shelf.place(function.__code__, "outline")
-        if (outline := shelf.get(place)) is None:
+        self._place = store.place(function.__code__, "function", list(self._closure))
+        place = store.place(function.__code__, "outline")
+        if (outline := store.get(place)) is None:
             tree = utils.get_ast(function)
-            shelf.put(place, outline := (pickle.dumps(tree), list(_annotations(tree))))
+            store.put(place, outline := (pickle.dumps(tree), list(_annotations(tree))))
         self._tree, annotations = outline
         mutator = self._mutator()
         for statement, arguments in annotations:
@@ -134,10 +134,10 @@ class _Rewrite:
     def gen(self) -> Any:
         """A rewrite evaluates a few names, such as `T.Kernel`. It is reused only if they are still alike."""
         mutator = self._mutator()
-        code, probes = self._shelf.get(self._place) or (None, [])
+        code, probes = self._store.get(self._place) or (None, [])
         if code is None or any(_role(mutator._try_eval(node)) != role for node, role in probes):
             code, probes = self._rewrite(mutator)
-            self._shelf.put(self._place, (code, probes))
+            self._store.put(self._place, (code, probes))
         return FunctionType(marshal.loads(code), self._function.__globals__)(**self._closure)
 
     @property

@@ -38,7 +38,7 @@ class _NotData(Exception):
 
 def of(things: Iterable[Any], adopt: bool) -> tuple[Global, ...]:
     """In the caller. Without `adopt`, a difference is only named."""
-    walk = _Walk()
+    walk = _GlobalsWalk()
     for thing in things:
         if home := pickling.home_of(thing):
             walk.note(home[0].__name__, home[1], thing)
@@ -89,7 +89,7 @@ def restore(state: Iterable[Global], asked_the_device: bool) -> None:
             warn(f"{name} is {each.text} in the caller, and the job runs with the value from its import.")
 
 
-class _Walk:
+class _GlobalsWalk:
     def __init__(self) -> None:
         self.functions: list[tuple[types.FunctionType, Any]] = []  # each with its class
         self.found: dict[tuple[str, str], tuple[Any, str]] = {}

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 
 from tlpool.adapter.user_code.deferred import OPTIONS, Deferred
-from tlpool.core.measurement import Holder, TensorData
+from tlpool.core.measurement import JobWithTensors, TensorData
 from tlpool.core.user_files import is_installed
 from tlpool.jobs import DType, Job, Tensor, describe_tensor
 
@@ -83,7 +83,7 @@ def dumps(thing: Any) -> Pickled:
     kernel = thing
     while isinstance(kernel, Job):
         kernel = kernel.kernel
-    if isinstance(thing, Holder):
+    if isinstance(thing, JobWithTensors):
         pickler.tensors, thing = thing.tensors, dataclasses.replace(thing, tensors=[])
     pickler.dump(pickler.arrived)
     pickler.dump(kernel)
@@ -102,7 +102,7 @@ def _shared(data: bytes) -> bytes:
 
 
 def loads(data: bytes, fill: Callable[[int, Any], Any] = lambda index, meta: meta) -> Any:
-    """`fill` makes each of a `Holder`'s tensors, from its place in the list and its meta tensor."""
+    """`fill` makes each of a `JobWithTensors`'s tensors, from its place in the list and its meta tensor."""
     file = io.BytesIO(data)
     for name, lines in pickle.load(file).items():
         provide_source(name, lines)

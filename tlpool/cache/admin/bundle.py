@@ -25,7 +25,7 @@ import msgspec
 
 from tlpool.cache import entries
 from tlpool.cache.admin import inventory
-from tlpool.cache.admin.inventory import OWN_FILES, Kind
+from tlpool.cache.admin.inventory import OWN_FILES, ItemKind
 from tlpool.core.messages import Entry
 from tlpool.errors import SetupError, errors_named
 
@@ -65,7 +65,7 @@ class _Member(msgspec.Struct, frozen=True, tag="member", forbid_unknown_fields=T
     files: Annotated[list[tuple[str, bytes]], msgspec.Meta(max_length=MAX_FILES)]
 
 
-_Record = TypeVar("_Record", Summary, _Member)
+_Decoded = TypeVar("_Decoded", Summary, _Member)
 
 
 def obstacle(entry: Entry) -> str | None:
@@ -106,7 +106,7 @@ def check_destination(path: Path) -> None:
                     raise SetupError(f"{path} exists and is not a bundle, so it is left alone. {hint}")
 
 
-class Writer:
+class BundleWriter:
     def __init__(self, path: Path, file: BinaryIO) -> None:
         self._path, self._file, self._digest = path, file, hashlib.sha256()
         self._members = self._size = 0
@@ -132,7 +132,7 @@ class Writer:
 
 
 @contextlib.contextmanager
-def writing(path: Path) -> Iterator[Writer]:
+def writing(path: Path) -> Iterator[BundleWriter]:
     """The file appears whole or not at all."""
     check_destination(path)
     target = Path(os.path.realpath(path))
@@ -140,7 +140,7 @@ def writing(path: Path) -> Iterator[Writer]:
     with errors_named(path):
         try:
             with partial.open("xb") as file:
-                yield Writer(path, file)
+                yield BundleWriter(path, file)
                 file.flush()
                 os.fsync(file.fileno())
             partial.replace(target)
@@ -148,7 +148,7 @@ def writing(path: Path) -> Iterator[Writer]:
             partial.unlink(missing_ok=True)
 
 
-class Reader:
+class BundleReader:
     """Making one checks the version, the checksum and the limits. Each member is checked as it is read."""
 
     def __init__(self, path: Path, file: BinaryIO) -> None:
@@ -166,7 +166,7 @@ class Reader:
             self._refuse("it has no summary")
         self.summary = self._decode(last, Summary)
 
-    def members(self) -> Iterator[tuple[Kind, Entry]]:
+    def members(self) -> Iterator[tuple[ItemKind, Entry]]:
         previous = ""
         for _, record in zip(range(self._members), self._records(), strict=False):
             member = self._decode(record, _Member)
@@ -215,7 +215,7 @@ class Reader:
             yield at, stored, size
             at += stored
 
-    def _decode(self, record: tuple[int, int, int], expected: type[_Record]) -> _Record:
+    def _decode(self, record: tuple[int, int, int], expected: type[_Decoded]) -> _Decoded:
         at, stored, size = record
         inflater = zlib.decompressobj()
         try:
@@ -246,13 +246,13 @@ class Reader:
 
 
 @contextlib.contextmanager
-def reading(path: Path) -> Iterator[Reader]:
+def reading(path: Path) -> Iterator[BundleReader]:
     with errors_named(path):
         if not stat.S_ISREG(path.stat().st_mode):
             raise SetupError(f"{path}: a bundle must be a plain file, since it is checked before it is used.")
         file = path.open("rb")
     with file:
-        yield Reader(path, file)
+        yield BundleReader(path, file)
 
 
 def _encode(entry: Entry) -> bytes:

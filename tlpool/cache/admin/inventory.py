@@ -22,7 +22,7 @@ from tlpool.errors import SetupError
 PRUNED = ".pruned-"  # starts the name of an entry that is being deleted
 
 
-class Kind(enum.Enum):
+class ItemKind(enum.Enum):
     """Each with its name for one, and for several."""
 
     KERNEL = "kernel", "kernels"
@@ -37,8 +37,8 @@ class Kind(enum.Enum):
         return f"{number:,} {self.value[number != 1]}"
 
 
-OWN_FILES = (Kind.NOTE, Kind.TRIAL)
-LEFTOVERS = (Kind.DAMAGED, Kind.UNFINISHED)
+OWN_FILES = (ItemKind.NOTE, ItemKind.TRIAL)
+LEFTOVERS = (ItemKind.DAMAGED, ItemKind.UNFINISHED)
 
 _PLATFORM, _KEY = r"\w{1,30}-[\w.-]{1,50}", "[0-9a-f]{64}"
 _VERSION = r"\d[\w.-]{0,99}"
@@ -46,15 +46,15 @@ _VERSION = r"\d[\w.-]{0,99}"
 _PLACES = [
     (kind, folders, re.compile(pattern, re.ASCII))
     for kind, folders, pattern in (
-        (Kind.KERNEL, "[0-9]*/*-*/kernels", rf"{_VERSION}/{_PLATFORM}/kernels/{_KEY}"),
-        (Kind.TUNED, f"[0-9]*/*-*/{entries.TUNED}", rf"{_VERSION}/{_PLATFORM}/{entries.TUNED}/{_KEY}"),
-        (Kind.BINARY, "[0-9]*/*-binaries", rf"{_VERSION}/\w{{1,20}}-binaries/{_KEY}(\.\w{{1,20}})?"),
-        (Kind.NOTE, notes.FOLDER, rf"{notes.FOLDER}/{_KEY}"),
-        (Kind.TRIAL, f"{OWN_FOLDER}/trials-v*", rf"{OWN_FOLDER}/trials-v\d{{1,9}}/{_KEY}\.json"),
-        (Kind.DAMAGED, f"{OWN_FOLDER}/damaged", rf"[^/]+/[^/]+/{_KEY}\.[\w.]+"),
-        (Kind.UNFINISHED, f"{OWN_FOLDER}/staging", r"[^/]+/[^/]+/[\w.-]*[0-9a-f]{32}"),
-        (Kind.UNFINISHED, "[0-9]*/*-*/.staging", rf"[^/]+/[^/]+/\.staging/{_KEY}_\w+"),
-        (Kind.UNFINISHED, "[0-9]*/.staging/*-binaries", rf"[^/]+/\.staging/[^/]+/{_KEY}\.[\w.]+"),
+        (ItemKind.KERNEL, "[0-9]*/*-*/kernels", rf"{_VERSION}/{_PLATFORM}/kernels/{_KEY}"),
+        (ItemKind.TUNED, f"[0-9]*/*-*/{entries.TUNED}", rf"{_VERSION}/{_PLATFORM}/{entries.TUNED}/{_KEY}"),
+        (ItemKind.BINARY, "[0-9]*/*-binaries", rf"{_VERSION}/\w{{1,20}}-binaries/{_KEY}(\.\w{{1,20}})?"),
+        (ItemKind.NOTE, notes.FOLDER, rf"{notes.FOLDER}/{_KEY}"),
+        (ItemKind.TRIAL, f"{OWN_FOLDER}/trials-v*", rf"{OWN_FOLDER}/trials-v\d{{1,9}}/{_KEY}\.json"),
+        (ItemKind.DAMAGED, f"{OWN_FOLDER}/damaged", rf"[^/]+/[^/]+/{_KEY}\.[\w.]+"),
+        (ItemKind.UNFINISHED, f"{OWN_FOLDER}/staging", r"[^/]+/[^/]+/[\w.-]*[0-9a-f]{32}"),
+        (ItemKind.UNFINISHED, "[0-9]*/*-*/.staging", rf"[^/]+/[^/]+/\.staging/{_KEY}_\w+"),
+        (ItemKind.UNFINISHED, "[0-9]*/.staging/*-binaries", rf"[^/]+/\.staging/[^/]+/{_KEY}\.[\w.]+"),
     )
 ]
 _KERNELS_FOLDER = re.compile(r"/\d+\.\d[\w.-]*/linux-\w+/kernels$")
@@ -62,7 +62,7 @@ _BEING_DELETED = re.compile(rf"{re.escape(PRUNED)}[0-9a-f]{{32}}")
 
 
 class Item(NamedTuple):
-    kind: Kind
+    kind: ItemKind
     root: Path
     path: str  # relative to the root
     size: int
@@ -87,11 +87,11 @@ class Contents(NamedTuple):
     unreadable: list[str]  # a message for each folder that hides its part
 
 
-class _Trial(msgspec.Struct):
+class _TrialKeys(msgspec.Struct):
     results: dict[str, msgspec.Raw]  # by kernel key
 
 
-def kind_of(path: str) -> Kind | None:
+def kind_of(path: str) -> ItemKind | None:
     """None for a path that is no part of a cache's contents."""
     fitting = (kind for kind, _, pattern in _PLACES if kind not in LEFTOVERS and pattern.fullmatch(path))
     return next(fitting, None)
@@ -105,7 +105,7 @@ def scan(cache: Cache) -> Contents:
             f"There is no cache at {' or '.join(map(str, cache.roots))}. "
             "Name one with --cache-dir or TILELANG_CACHE_DIR."
         )
-    walk = _Walk()
+    walk = _CacheWalk()
     items = [item for root in roots for item in walk.items(root)]
     for root in () if items else roots:
         refuse_inner_folder(root)
@@ -139,7 +139,7 @@ def read(cache: Cache, item: Item) -> Entry | None:
         return Entry(item.path, {name: data for name, data in files.items() if not name.startswith(".")})
 
     try:
-        return cache.patiently(attempt)
+        return cache.retrying(attempt)
     except FileNotFoundError:
         return None
     except OSError as error:
@@ -159,23 +159,27 @@ def examine(cache: Cache, item: Item) -> tuple[Entry | None, str | None]:
         return first
     # One that was pruned in mid-read only looks damaged, and so does one whose files NFS shows late.
     late = time.time() - item.written < YOUNG_SECONDS
-    return cache.patiently(attempt, lambda found: not (late and "missing" in (found[1] or "")))
+    return cache.retrying(attempt, lambda found: not (late and "missing" in (found[1] or "")))
 
 
-def damage(kind: Kind, entry: Entry) -> str | None:
+def damage(kind: ItemKind, entry: Entry) -> str | None:
     if not entry.files:
         return "it is empty, or the wrong kind of file"
     if kind not in OWN_FILES:
         return entries.damage(entry)
     key = entry.path.rpartition("/")[2]
     data = entry.files[key] if entry.files.keys() == {key} else b""
-    if kind is Kind.TRIAL:
+    if kind is ItemKind.TRIAL:
         return None if trial_keys(data) else "it cannot be understood"
     if (note := notes.decode(data)) is None:
         return "it cannot be understood"
     request = note.request
     paths = (request.entry, *request.alias_entries)
-    if request.key != key or not paths[0].endswith(key) or any(kind_of(p) is not Kind.KERNEL for p in paths):
+    if (
+        request.key != key
+        or not paths[0].endswith(key)
+        or any(kind_of(p) is not ItemKind.KERNEL for p in paths)
+    ):
         return "it is about another entry"
     return None
 
@@ -183,12 +187,12 @@ def damage(kind: Kind, entry: Entry) -> str | None:
 def trial_keys(data: bytes) -> set[str]:
     """The kernels that a saved trial is about."""
     try:
-        return set(msgspec.json.decode(data, type=_Trial).results)
+        return set(msgspec.json.decode(data, type=_TrialKeys).results)
     except (ValueError, msgspec.DecodeError, RecursionError):
         return set()
 
 
-class _Walk:
+class _CacheWalk:
     """`Path.glob` would take a folder that may not be read for an empty one."""
 
     def __init__(self) -> None:
@@ -210,14 +214,14 @@ class _Walk:
             else:
                 yield Item(kind, root, path, *measured)
 
-    def _paths(self, root: Path) -> Iterator[tuple[str, Kind]]:
+    def _paths(self, root: Path) -> Iterator[tuple[str, ItemKind]]:
         for kind, folders, pattern in _PLACES:
             for folder in self._folders(root, folders.split("/")):
                 prefix = folder.relative_to(root).as_posix()
                 for name in self._names(folder):
                     path, deleted = f"{prefix}/{name}", _BEING_DELETED.fullmatch(name)
                     if deleted or pattern.fullmatch(path):
-                        yield path, Kind.UNFINISHED if deleted else kind
+                        yield path, ItemKind.UNFINISHED if deleted else kind
 
     def _folders(self, folder: Path, globs: list[str]) -> Iterator[Path]:
         if not globs:

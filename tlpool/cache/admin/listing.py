@@ -6,18 +6,18 @@ from typing import NamedTuple
 
 from tlpool.cache import inspection, notes
 from tlpool.cache.admin import parallel
-from tlpool.cache.admin.inventory import Item, Kind
+from tlpool.cache.admin.inventory import Item, ItemKind
 from tlpool.cache.store import Cache
 from tlpool.core.messages import Entry
 
 
-class Row(NamedTuple):
+class ListedItem(NamedTuple):
     item: Item
     kernel: str
     gpu: str
 
 
-def rows(cache: Cache, items: Sequence[Item]) -> Iterator[Row]:
+def rows(cache: Cache, items: Sequence[Item]) -> Iterator[ListedItem]:
     noted = {}
     for note in notes.read_all(cache):
         request = note.request
@@ -25,11 +25,11 @@ def rows(cache: Cache, items: Sequence[Item]) -> Iterator[Row]:
             noted[key] = inspection.spell(request.name, request.params), note.gpu
 
     def label(item: Item) -> tuple[str, str]:
-        return noted[item.key] if item.kind is Kind.KERNEL and item.key in noted else _read_label(item)
+        return noted[item.key] if item.kind is ItemKind.KERNEL and item.key in noted else _read_label(item)
 
-    listed = [item for item in items if item.kind in (Kind.KERNEL, Kind.TUNED)]
+    listed = [item for item in items if item.kind in (ItemKind.KERNEL, ItemKind.TUNED)]
     for item, found in zip(listed, parallel.in_forks(label, listed), strict=True):
-        yield Row(item, *found)
+        yield ListedItem(item, *found)
 
 
 def _read_label(item: Item) -> tuple[str, str]:
@@ -38,7 +38,7 @@ def _read_label(item: Item) -> tuple[str, str]:
     except OSError:
         return "(cannot be read)", "?"
     mark = inspection.tuned_by_tlpool(entry)
-    name = f"{'tuned ' * (item.kind is Kind.TUNED)}{inspection.signature(entry)}"
+    name = f"{'tuned ' * (item.kind is ItemKind.TUNED)}{inspection.signature(entry)}"
     return name, mark.model if mark else inspection.gpu(entry)
 
 

@@ -14,7 +14,7 @@ import msgspec
 from tlpool.cache import entries, inspection, notes
 from tlpool.cache.admin import bundle, inventory, parallel
 from tlpool.cache.admin.bundle import Needs, Summary
-from tlpool.cache.admin.inventory import OWN_FILES, Item, Kind
+from tlpool.cache.admin.inventory import OWN_FILES, Item, ItemKind
 from tlpool.cache.store import Cache, CacheError
 from tlpool.core.build_context import BuildContext
 from tlpool.core.messages import Entry
@@ -22,31 +22,31 @@ from tlpool.errors import SetupError
 
 
 @dataclass
-class Moved:
+class Transfer:
     """What was packed or unpacked."""
 
-    counts: Counter[Kind] = field(default_factory=Counter)
+    counts: Counter[ItemKind] = field(default_factory=Counter)
     needs: Sequence[Needs] = ()
     left_out: list[str] = field(default_factory=list)  # each with its reason
-    present: Counter[Kind] = field(default_factory=Counter)  # in the cache already
+    present: Counter[ItemKind] = field(default_factory=Counter)  # in the cache already
     differences: Counter[str] = field(
         default_factory=Counter
     )  # between a kernel's build context and this machine
 
 
-def pack(cache: Cache, items: Sequence[Item], path: Path) -> Moved:
+def pack(cache: Cache, items: Sequence[Item], path: Path) -> Transfer:
     """Of an entry that is in several roots, the first whole copy."""
-    keys = {item.key for item in items if item.kind is Kind.KERNEL}
+    keys = {item.key for item in items if item.kind is ItemKind.KERNEL}
     wanted = sorted(
         (
             i
             for i in items
-            if i.kind not in inventory.LEFTOVERS and (i.kind is not Kind.NOTE or i.key in keys)
+            if i.kind not in inventory.LEFTOVERS and (i.kind is not ItemKind.NOTE or i.key in keys)
         ),
         key=lambda item: item.path,
     )
 
-    def prepare(copies: list[Item]) -> tuple[Kind, bytes, Needs | None] | str | None:
+    def prepare(copies: list[Item]) -> tuple[ItemKind, bytes, Needs | None] | str | None:
         reason = None
         for item in copies:
             try:
@@ -59,7 +59,7 @@ def pack(cache: Cache, items: Sequence[Item], path: Path) -> Moved:
             reason = f"{item.location}: {problem}." if problem else reason
         return reason
 
-    moved = Moved()
+    moved = Transfer()
     needs: dict[tuple[str, str, str], Needs] = {}
     by_path = (list(copies) for _, copies in itertools.groupby(wanted, lambda item: item.path))
     with bundle.writing(path) as writer:
@@ -83,19 +83,19 @@ def pack(cache: Cache, items: Sequence[Item], path: Path) -> Moved:
 
 def unpack(
     cache: Cache, path: Path, here: Callable[[BuildContext], BuildContext], dry_run: bool = False
-) -> Moved:
+) -> Transfer:
     """Nothing is written until the last member has been checked. What the cache has stays, unless stale.
 
     `here` gives this machine's counterpart of an entry's build context.
     """
     inventory.refuse_inner_folder(cache.root)
     with bundle.reading(path) as reader:
-        moved, size = Moved(needs=reader.summary.needs), 0
+        moved, size = Transfer(needs=reader.summary.needs), 0
         skipped: set[str] = set()
         stale_sources: set[bytes] = set()
         try:
             for kind, entry in reader.members():
-                if kind is Kind.KERNEL and (edited := _compare(entry, here, moved)):
+                if kind is ItemKind.KERNEL and (edited := _compare(entry, here, moved)):
                     moved.left_out.append(f"{entry.path}: {edited}.")
                     stale_sources.add(hashlib.sha256(inspection.device_source(entry)).digest())
                     skipped.add(entry.path)
@@ -112,13 +112,13 @@ def unpack(
         _require_space(cache.root, size)
         cache.open_for_writing()
 
-        def publish(member: tuple[Kind, Entry]) -> tuple[Kind, str] | None:
+        def publish(member: tuple[ItemKind, Entry]) -> tuple[ItemKind, str] | None:
             kind, entry = member
             try:
                 if entry.path in skipped:
                     return None
                 if (
-                    kind is Kind.TUNED
+                    kind is ItemKind.TUNED
                     and hashlib.sha256(inspection.device_source(entry)).digest() in stale_sources
                 ):
                     return kind, f"{entry.path}: its winner was built with another header."
@@ -136,7 +136,7 @@ def unpack(
         return moved
 
 
-def _compare(entry: Entry, here: Callable[[BuildContext], BuildContext], moved: Moved) -> str | None:
+def _compare(entry: Entry, here: Callable[[BuildContext], BuildContext], moved: Transfer) -> str | None:
     """Names a header that differs, which would make the code wrong. Other differences are only noted."""
     built = inspection.context(entry)
     wanted = here(built)
@@ -149,15 +149,17 @@ def _compare(entry: Entry, here: Callable[[BuildContext], BuildContext], moved: 
     return None
 
 
-def _supersedes(cache: Cache, kind: Kind, entry: Entry, here: Callable[[BuildContext], BuildContext]) -> bool:
+def _supersedes(
+    cache: Cache, kind: ItemKind, entry: Entry, here: Callable[[BuildContext], BuildContext]
+) -> bool:
     """Whether the bundle's copy suits this machine, and the cache's does not."""
-    if kind is not Kind.KERNEL or not (found := cache.examine(entry.path)):
+    if kind is not ItemKind.KERNEL or not (found := cache.examine(entry.path)):
         return False
     wanted = here(built := inspection.context(entry))
     return bool(wanted.differences(found.context)) and not wanted.differences(built)
 
 
-def _has(cache: Cache, kind: Kind, path: str) -> bool:
+def _has(cache: Cache, kind: ItemKind, path: str) -> bool:
     """Whether the copy that would be read is whole."""
     for root in cache.roots:
         if os.path.lexists(root / path):
@@ -175,10 +177,10 @@ def _require_space(root: Path, size: int) -> None:
 
 
 def _needs(cache: Cache, item: Item, entry: Entry) -> Needs | None:
-    if item.kind not in (Kind.KERNEL, Kind.TUNED):
+    if item.kind not in (ItemKind.KERNEL, ItemKind.TUNED):
         return None
     compilers = {}
-    if item.kind is Kind.KERNEL and (note := notes.read(cache, item.key)):
+    if item.kind is ItemKind.KERNEL and (note := notes.read(cache, item.key)):
         compilers = note.request.toolchain
     elif entries.has_manifest(entry) and (nvcc := inspection.nvcc(entry)):  # no other key has nvcc in it
         compilers = {"nvcc": nvcc}

@@ -14,16 +14,16 @@ CHUNK = 250
 _THREADS = 4
 _PROCESSES = 4  # also on fewer cores, since each waits for the disk at times
 
-_T = TypeVar("_T")
-_R = TypeVar("_R")
+_Argument = TypeVar("_Argument")
+_Value = TypeVar("_Value")
 
 _adopted: Callable[[int], list[Any]]
 
 
-def in_threads(work: Callable[[_T], _R], tasks: Iterable[_T]) -> Iterator[_R]:
+def in_threads(work: Callable[[_Argument], _Value], tasks: Iterable[_Argument]) -> Iterator[_Value]:
     """In order, and unlike `Executor.map` with only a few tasks in memory."""
     with ThreadPoolExecutor(_THREADS) as threads:
-        pending: deque[Future[_R]] = deque()
+        pending: deque[Future[_Value]] = deque()
         for task in tasks:
             pending.append(threads.submit(work, task))
             if len(pending) > _THREADS:
@@ -32,10 +32,10 @@ def in_threads(work: Callable[[_T], _R], tasks: Iterable[_T]) -> Iterator[_R]:
             yield pending.popleft().result()
 
 
-def in_forks(work: Callable[[_T], _R], tasks: Sequence[_T]) -> Iterator[_R]:
+def in_forks(work: Callable[[_Argument], _Value], tasks: Sequence[_Argument]) -> Iterator[_Value]:
     """In order. For small files, where threads would spend their time passing the interpreter's lock."""
 
-    def chunk(start: int) -> list[_R]:
+    def chunk(start: int) -> list[_Value]:
         return [work(task) for task in tasks[start : start + CHUNK]]
 
     starts, done = range(0, len(tasks), CHUNK), 0

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 
 from tlpool.cache import notes
 from tlpool.cache.admin import inventory, related
-from tlpool.cache.admin.inventory import Item, Kind
+from tlpool.cache.admin.inventory import Item, ItemKind
 from tlpool.cache.store import STALE_SECONDS, Cache, CacheError
 
 _BUILD_SECONDS = 86400  # a note is written before its build, which needs it and may be far back in a queue
 
-Group = list[Item]  # what goes together: a kernel's note, then its entry under each of its keys
+ItemGroup = list[Item]  # what goes together: a kernel's note, then its entry under each of its keys
 
 
 @dataclass(frozen=True)
@@ -25,22 +25,22 @@ class Rules:
     keep: Set[str] | None = None  # the keys of some sources
 
 
-def choose(cache: Cache, items: Sequence[Item], rules: Rules) -> list[Group]:
+def choose(cache: Cache, items: Sequence[Item], rules: Rules) -> list[ItemGroup]:
     """`items` are those of every root."""
     now = time.time()
     own = [item for item in items if item.root == cache.root]
     owner = {alias: note.request.key for note in notes.read_all(cache) for alias in note.request.aliases}
-    built = {owner.get(item.key, item.key) for item in items if item.kind is Kind.KERNEL}
+    built = {owner.get(item.key, item.key) for item in items if item.kind is ItemKind.KERNEL}
 
-    chosen: list[Group] = []
-    groups: dict[str, Group] = {}
-    for item in sorted(own, key=lambda item: item.kind is not Kind.NOTE):
+    chosen: list[ItemGroup] = []
+    groups: dict[str, ItemGroup] = {}
+    for item in sorted(own, key=lambda item: item.kind is not ItemKind.NOTE):
         age = now - item.written
         if item.kind in inventory.LEFTOVERS:
-            chosen += [[item]] * (item.kind is Kind.DAMAGED or age > STALE_SECONDS)
-        elif item.kind is Kind.NOTE and item.key not in built:
+            chosen += [[item]] * (item.kind is ItemKind.DAMAGED or age > STALE_SECONDS)
+        elif item.kind is ItemKind.NOTE and item.key not in built:
             chosen += [[item]] * (age > _BUILD_SECONDS)
-        elif item.kind in (Kind.KERNEL, Kind.NOTE):
+        elif item.kind in (ItemKind.KERNEL, ItemKind.NOTE):
             groups.setdefault(owner.get(item.key, item.key), []).append(item)
         else:
             groups[item.path] = [item]
@@ -51,12 +51,12 @@ def choose(cache: Cache, items: Sequence[Item], rules: Rules) -> list[Group]:
         candidates = [group for group in candidates if others.issuperset(group)]
         if rules.max_age is None and rules.max_size is None:
             return chosen + candidates
-    young: list[Group] = []
+    young: list[ItemGroup] = []
     for group in candidates:
         too_old = rules.max_age is not None and now - _written(group) > rules.max_age
         (chosen if too_old else young).append(group)
     left = _size([own]) - _size(chosen)
-    for group in sorted(young, key=lambda group: group[0].kind is not Kind.BINARY):  # no hit needs those
+    for group in sorted(young, key=lambda group: group[0].kind is not ItemKind.BINARY):  # no hit needs those
         if rules.max_size is None or left <= rules.max_size:
             break
         chosen.append(group)
@@ -64,11 +64,11 @@ def choose(cache: Cache, items: Sequence[Item], rules: Rules) -> list[Group]:
     return chosen
 
 
-def _size(groups: Sequence[Group]) -> int:
+def _size(groups: Sequence[ItemGroup]) -> int:
     return sum(item.size for group in groups for item in group)
 
 
-def remove(group: Group) -> None:
+def remove(group: ItemGroup) -> None:
     """A folder is renamed first, so that TileLang never sees part of it. That needs no free space."""
     place = group[0].location
     try:
@@ -89,6 +89,6 @@ def remove(group: Group) -> None:
         raise CacheError(f"{place} cannot be removed: {error.strerror}.") from None
 
 
-def _written(group: Group) -> float:
+def _written(group: ItemGroup) -> float:
     """A note is written again by a mere hit, so it counts only when alone."""
-    return max(item.written for item in [item for item in group if item.kind is not Kind.NOTE] or group)
+    return max(item.written for item in [item for item in group if item.kind is not ItemKind.NOTE] or group)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tlpool.cache import inspection
 from tlpool.cache.admin import inventory
-from tlpool.cache.admin.inventory import Item, Kind
+from tlpool.cache.admin.inventory import Item, ItemKind
 from tlpool.cache.store import Cache, CacheError
 from tlpool.core.messages import Entry
 
@@ -23,12 +23,12 @@ def split(cache: Cache, items: Sequence[Item], keys: Set[str]) -> Split:
     """No key leads from a tuning result or a device binary to its kernel, so their contents must."""
     result = Split(set(), set())
     for item in items:
-        if item.kind in (Kind.KERNEL, Kind.NOTE):
+        if item.kind in (ItemKind.KERNEL, ItemKind.NOTE):
             (result.theirs if item.key in keys else result.others).add(item)
 
     our_sources, other_sources, binaries = set(), set(), set()
-    has_tuned = any(item.kind is Kind.TUNED for item in items)
-    kernels = [item for item in items if item.kind is Kind.KERNEL and (has_tuned or item.key in keys)]
+    has_tuned = any(item.kind is ItemKind.TUNED for item in items)
+    kernels = [item for item in items if item.kind is ItemKind.KERNEL and (has_tuned or item.key in keys)]
     for item, entry in _readable(cache, kernels):
         if item.key in keys:
             our_sources.add(_source(entry))
@@ -37,11 +37,11 @@ def split(cache: Cache, items: Sequence[Item], keys: Set[str]) -> Split:
             other_sources.add(_source(entry))
 
     for item, entry in _readable(
-        cache, [i for i in items if i.kind in (Kind.TUNED, Kind.TRIAL, Kind.BINARY)]
+        cache, [i for i in items if i.kind in (ItemKind.TUNED, ItemKind.TRIAL, ItemKind.BINARY)]
     ):
-        if item.kind is Kind.BINARY:
+        if item.kind is ItemKind.BINARY:
             ours = not binaries.isdisjoint(inspection.device_binaries(entry))
-        elif item.kind is Kind.TRIAL:
+        elif item.kind is ItemKind.TRIAL:
             ours = not keys.isdisjoint(inventory.trial_keys(entry.files.get(item.key, b"")))
         elif mark := inspection.tuned_by_tlpool(entry):
             ours = mark.key in keys

@@ -8,28 +8,28 @@ from tlpool.cache.admin.inventory import Item
 from tlpool.cache.store import Cache, CacheError
 
 
-class Flaw(NamedTuple):
+class Damage(NamedTuple):
     item: Item
     message: str
-    mended: bool = False
+    repaired: bool = False
 
 
-def verify(cache: Cache, items: Sequence[Item], repair: bool) -> Iterator[Flaw]:
-    def check(item: Item, repair: bool = False) -> Flaw | None:
+def verify(cache: Cache, items: Sequence[Item], repair: bool) -> Iterator[Damage]:
+    def check(item: Item, repair: bool = False) -> Damage | None:
         try:
             if (problem := inventory.examine(cache, item)[1]) is None:
                 return None
             message = f"damaged {item.location}: {problem}."
             if not repair:
-                return Flaw(item, message)
+                return Damage(item, message)
             if item.root != cache.root:
-                return Flaw(item, f"{message} Left alone: only the first root is changed.")
+                return Damage(item, f"{message} Left alone: only the first root is changed.")
             cache.move_aside(item.location)
         except CacheError as error:  # a failed read is no proof of damage
-            return Flaw(item, str(error))
-        return Flaw(item, f"{message} Moved aside.", mended=True)
+            return Damage(item, str(error))
+        return Damage(item, f"{message} Moved aside.", repaired=True)
 
-    for flaw in filter(None, parallel.in_forks(check, items)):
+    for damage in filter(None, parallel.in_forks(check, items)):
         # Moved here and not in a fork, so that an interrupt leaves no move unreported.
-        if confirmed := check(flaw.item, repair) if repair else flaw:
+        if confirmed := check(damage.item, repair) if repair else damage:
             yield confirmed

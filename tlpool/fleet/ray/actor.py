@@ -19,34 +19,34 @@ _MAX_REPLY_BYTES = 8 << 20
 class NodeActor:
     def __init__(self) -> None:
         self._handle: WorkerHandle | None = None
-        self._news: queue.SimpleQueue[bytes | str] = queue.SimpleQueue()
+        self._event: queue.SimpleQueue[bytes | str] = queue.SimpleQueue()
         self._cache: Cache | None = None
 
-    def describe(self, same_code: bool = False) -> tuple[placement.Facts, int]:
+    def describe(self, same_code: bool = False) -> tuple[placement.NodeFacts, int]:
         """Also how many compiles the node has memory for."""
         if not same_code:  # a caller from before that check
             raise RuntimeError("its tlpool is newer than the caller's. Install the same one everywhere")
         return placement.own_facts(), capacity.cores_for_memory()
 
-    def start(self, orders: Sequence[bytes], settings: Mapping[str, str]) -> None:
+    def start(self, commands: Sequence[bytes], settings: Mapping[str, str]) -> None:
         os.environ.update(settings)
         self._handle = WorkerHandle()
         threading.Thread(target=self._listen, args=[self._handle], daemon=True).start()
-        self.send(orders)
+        self.send(commands)
 
-    def send(self, orders: Sequence[bytes]) -> None:
+    def send(self, commands: Sequence[bytes]) -> None:
         assert self._handle is not None
-        for order in orders:
-            self._handle.send(order)
+        for command in commands:
+            self._handle.send(command)
 
     def receive(self) -> list[bytes | str]:
         """At least one message; the worker's heartbeat sees to that. Text says why the worker is gone."""
-        news = [self._news.get()]
-        size = len(news[0])
-        while size < _MAX_REPLY_BYTES and not self._news.empty():
-            news.append(self._news.get())
-            size += len(news[-1])
-        return news
+        event = [self._event.get()]
+        size = len(event[0])
+        while size < _MAX_REPLY_BYTES and not self._event.empty():
+            event.append(self._event.get())
+            size += len(event[-1])
+        return event
 
     def stop(self) -> None:
         if self._handle:
@@ -77,7 +77,7 @@ class NodeActor:
     def _listen(self, handle: WorkerHandle) -> None:
         try:
             while True:
-                self._news.put(handle.receive())
+                self._event.put(handle.receive())
         except WorkerGone as gone:
             handle.close()
-            self._news.put(str(gone))
+            self._event.put(str(gone))

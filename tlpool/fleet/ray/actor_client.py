@@ -9,8 +9,8 @@ from typing import Any
 import ray
 
 from tlpool.core import messages
-from tlpool.fleet.local import NEWS
-from tlpool.fleet.placement import Facts, Node
+from tlpool.fleet.local import EVENT
+from tlpool.fleet.placement import Node, NodeFacts
 from tlpool.fleet.ray import code_version
 from tlpool.fleet.ray.actor import NodeActor
 from tlpool.fleet.ray.cluster import selector
@@ -26,7 +26,7 @@ class NodeError(Exception):
     """The actor's own code raised."""
 
 
-class Link:
+class ActorClient:
     def __init__(self, node: Node, actor: Any = None) -> None:
         self.node = node
         self._actor = actor or (
@@ -34,7 +34,7 @@ class Link:
             .options(num_cpus=0, max_concurrency=4, label_selector=selector(node))
             .remote()
         )
-        self._orders: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self._commands: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._closed = threading.Event()
 
     def require_same_code(self) -> None:
@@ -49,23 +49,23 @@ class Link:
                 _compare(*self._wait_for(lambda: task.remote(None)))
             raise
 
-    def describe(self) -> tuple[Facts, int]:
+    def describe(self) -> tuple[NodeFacts, int]:
         self.require_same_code()
-        described: tuple[Facts, int] = self.call("describe", True, timeout=_START_SECONDS)
+        described: tuple[NodeFacts, int] = self.call("describe", True, timeout=_START_SECONDS)
         return described
 
-    def run_worker(self, start: messages.Start) -> Iterator[messages.News]:
+    def run_worker(self, start: messages.Start) -> Iterator[messages.Event]:
         """Starts the worker and yields what it says, until WorkerGone."""
         self.call("start", [framing.encode(start)], limits.settings())
-        threading.Thread(target=self._forward_orders, name="tlpool-send", daemon=True).start()
+        threading.Thread(target=self._forward_commands, name="tlpool-send", daemon=True).start()
         while True:
-            for news in self.call("receive"):
-                if isinstance(news, str):
-                    raise WorkerGone(news)
-                yield NEWS.decode(news)
+            for event in self.call("receive"):
+                if isinstance(event, str):
+                    raise WorkerGone(event)
+                yield EVENT.decode(event)
 
-    def send(self, order: messages.Order) -> None:
-        self._orders.put(framing.encode(order))
+    def send(self, command: messages.Command) -> None:
+        self._commands.put(framing.encode(command))
 
     def call(self, method: str, *args: object, timeout: float | None = None) -> Any:
         return self._wait_for(lambda: getattr(self._actor, method).remote(*args), timeout)
@@ -96,7 +96,7 @@ class Link:
         """The worker ends by itself when its actor does."""
         if not self._closed.is_set():
             self._closed.set()
-            self._orders.put(None)
+            self._commands.put(None)
             if ray.is_initialized():
                 ray.kill(self._actor)
 
@@ -104,16 +104,16 @@ class Link:
         # Any call after the caller has shut Ray down would start a new cluster.
         return not self._closed.is_set() and bool(ray.is_initialized())
 
-    def _forward_orders(self) -> None:
+    def _forward_commands(self) -> None:
         # One call at a time: a threaded actor does not keep calls in order.
         try:
             while True:
-                orders = [self._orders.get()]
-                while not self._orders.empty():
-                    orders.append(self._orders.get())
-                if None in orders:
+                commands = [self._commands.get()]
+                while not self._commands.empty():
+                    commands.append(self._commands.get())
+                if None in commands:
                     return
-                self.call("send", orders)
+                self.call("send", commands)
         except (WorkerGone, NodeError):
             self.close()
 
@@ -125,10 +125,10 @@ def _compare(theirs: str, folder: str) -> None:
         )
 
 
-def stop_all(links: Sequence[Link]) -> None:
+def stop_all(clients: Sequence[ActorClient]) -> None:
     """Close links, having given their workers a moment to end, so that none outlives the pool."""
-    stopping = [link._actor.stop.remote() for link in links if link._is_open()]
+    stopping = [client._actor.stop.remote() for client in clients if client._is_open()]
     if stopping:
         ray.wait(stopping, num_returns=len(stopping), timeout=_STOP_SECONDS)
-    for link in links:
-        link.close()
+    for client in clients:
+        client.close()

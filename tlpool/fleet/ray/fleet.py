@@ -11,14 +11,14 @@ from concurrent.futures import ThreadPoolExecutor
 from tlpool.cache.store import Cache, CacheError
 from tlpool.core import messages
 from tlpool.core.gpus import Profile
-from tlpool.dispatch.calls import trial_call
+from tlpool.dispatch.calls import self_test_call
 from tlpool.errors import SetupError
 from tlpool.fleet import local, placement
-from tlpool.fleet.eligibility import Vetting
+from tlpool.fleet.eligibility import Eligibility
 from tlpool.fleet.placement import Node
 from tlpool.fleet.ray import actor_client, cluster
 from tlpool.fleet.ray.leases import Demand
-from tlpool.fleet.ray.node_worker import Member
+from tlpool.fleet.ray.node_worker import NodeWorker
 from tlpool.process import limits
 from tlpool.process.handle import WorkerGone
 
@@ -35,7 +35,7 @@ class ClusterFleet:
 
     def __init__(
         self,
-        emit: Callable[[local.Event], None],
+        emit: Callable[[local.FleetEvent], None],
         cache: Cache,
         address: str | None,
         cores: int | None,
@@ -50,7 +50,7 @@ class ClusterFleet:
         self._policy, self._wait = policy, wait
         self._held = contextlib.ExitStack()
         self._held.enter_context(cluster.joined(address))
-        self._vetting = Vetting(policy, placement.own_facts(), log.warning)
+        self._eligibility = Eligibility(policy, placement.own_facts(), log.warning)
         self._lock = threading.RLock()
         self._changed = threading.Event()
         self._closed = False
@@ -59,9 +59,9 @@ class ClusterFleet:
         self._load: Mapping[str, int] = {}
         self._nodes: list[Node] = []
         self._nodes_at = 0.0
-        self._members: dict[Node, Member] = {}
+        self._workers: dict[Node, NodeWorker] = {}
         self._false_starts: Counter[Node] = Counter()
-        self._starved: dict[str, tuple[float, Demand | None]] = {}
+        self._unserved: dict[str, tuple[float, Demand | None]] = {}
         self._replicas: dict[str, dict[str, None]] = {}  # by GPU type, for the nodes that join later
         self._caught_up: set[tuple[Node, str]] = set()
         threading.Thread(target=self._manage, name="tlpool-cluster", daemon=True).start()
@@ -73,10 +73,10 @@ class ClusterFleet:
         with self._lock:
             self._profiles[profile.name] = profile
 
-    def send(self, worker: str, order: messages.Order) -> None:
-        for member in list(self._members.values()):
-            if member.name == worker:
-                member.link.send(order)
+    def send(self, worker: str, command: messages.Command) -> None:
+        for each in list(self._workers.values()):
+            if each.name == worker:
+                each.client.send(command)
 
     def note_demand(self, queued: Mapping[str, int], load: Mapping[str, int]) -> None:
         if queued and not self._queued:
@@ -86,9 +86,11 @@ class ClusterFleet:
     def replicate(self, gpu: str, entries: Sequence[str]) -> None:
         with self._lock:
             self._replicas.setdefault(gpu, {}).update(dict.fromkeys(entries))
-            nodes = [node for node in self._nodes if self._vetting.takes_replicas(node, self._profiles[gpu])]
+            nodes = [
+                node for node in self._nodes if self._eligibility.takes_replicas(node, self._profiles[gpu])
+            ]
         if not nodes:
-            self._vetting.say(
+            self._eligibility.say(
                 f"No node of type {gpu} takes replicas; its entries are only in {self._cache.root}."
             )
         with ThreadPoolExecutor(16) as threads:
@@ -98,30 +100,30 @@ class ClusterFleet:
         self._closed = True
         self._changed.set()
         with self._lock, self._held:
-            members = list(self._members.values())
-            actor_client.stop_all([member.link for member in members])
-            for member in members:
-                member.close()
-            for gpu in list(self._starved):
-                self._watch_hunger(gpu, hungry=False)
+            workers = list(self._workers.values())
+            actor_client.stop_all([worker.client for worker in workers])
+            for worker in workers:
+                worker.close()
+            for gpu in list(self._unserved):
+                self._watch_unserved(gpu, unserved=False)
 
     def _replicate_to(self, node: Node, gpu: str, paths: Sequence[str]) -> None:
         """A node that has left needs no replicas. One whose actor was lost gets a new one."""
         for _ in range(REPLICA_ATTEMPTS):
             with self._lock:
-                if self._closed or node not in self._nodes or node in self._vetting.dropped:
+                if self._closed or node not in self._nodes or node in self._eligibility.dropped:
                     return
-                member = self._member(node)
-                member.used_at = time.monotonic()
+                worker = self._worker(node)
+                worker.used_at = time.monotonic()
                 earlier = [] if (node, gpu) in self._caught_up else list(self._replicas[gpu])
             try:
-                member.replicate(self._cache, paths, earlier)
+                worker.replicate(self._cache, paths, earlier)
                 self._caught_up.add((node, gpu))
                 return
             except WorkerGone as gone:
-                member.ended = member.ended or str(gone)
+                worker.ended = worker.ended or str(gone)
                 time.sleep(NODES_SECONDS + TICK_SECONDS)
-        raise CacheError(f"node {node.name}: {member.ended}")
+        raise CacheError(f"node {node.name}: {worker.ended}")
 
     def _manage(self) -> None:
         well_at = time.monotonic()
@@ -138,7 +140,7 @@ class ClusterFleet:
                 # Ray's control plane can be away for a moment, and that should not end a sweep.
                 if isinstance(error, SetupError) or time.monotonic() - well_at > limits.silence_seconds():
                     for gpu in list(self._profiles):
-                        self._emit(local.Stranded(gpu, f"The cluster cannot be used: {error}"))
+                        self._emit(local.NoEligibleNode(gpu, f"The cluster cannot be used: {error}"))
                 time.sleep(NODES_SECONDS)
 
     def _tick(self) -> None:
@@ -146,90 +148,96 @@ class ClusterFleet:
         if now - self._nodes_at > NODES_SECONDS:
             self._nodes, self._nodes_at = cluster.nodes(), now
         alive = set(self._nodes)
-        for member in list(self._members.values()):
+        for worker in list(self._workers.values()):
             self._review(
-                member, member.node in alive, busy=bool(load.get(member.name) or member.leases.count())
+                worker, worker.node in alive, busy=bool(load.get(worker.name) or worker.leases.count())
             )
         for gpu, profile in self._profiles.items():
-            candidates = self._vetting.candidates(profile, self._nodes)
+            candidates = self._eligibility.candidates(profile, self._nodes)
             for node in candidates if gpu in queued else ():
-                self._member(node)
-            self._watch_hunger(gpu, hungry=gpu in queued and not any(node.cores for node in candidates))
+                self._worker(node)
+            self._watch_unserved(gpu, unserved=gpu in queued and not any(node.cores for node in candidates))
         self._share_cores(queued, load)
 
     def _share_cores(self, queued: Mapping[str, int], load: Mapping[str, int]) -> None:
         # Those at work come first, so that a small demand does not start another worker.
-        members = [member for member in self._members.values() if member.facts]
-        members.sort(key=lambda member: (not member.started, -member.cores))
-        types = [[p for p in self._profiles.values() if self._vetting.serves(m.node, p)] for m in members]
-        bidders = [
-            placement.Bidder([p.name for p in its], m.cores, load.get(m.name, 0), m.leases.obtainable())
-            for m, its in zip(members, types, strict=True)
+        workers = [worker for worker in self._workers.values() if worker.facts]
+        workers.sort(key=lambda worker: (not worker.started, -worker.cores))
+        types = [[p for p in self._profiles.values() if self._eligibility.serves(m.node, p)] for m in workers]
+        nodes = [
+            placement.NodeLoad([p.name for p in its], m.cores, load.get(m.name, 0), m.leases.obtainable())
+            for m, its in zip(workers, types, strict=True)
         ]
-        wants = placement.share_cores(bidders, queued, self._cores)
-        for member, its, want in zip(members, types, wants, strict=True):
-            member.leases.want(want)
-            if member.leases.count() and its and not member.started:
-                # A failed trial drops the node, so it is of a type whose compiler the preflight has seen.
-                trial = trial_call(min(its, key=lambda profile: ("cuda", "c", "hip").index(profile.kind)))
-                member.start(
-                    messages.Start(member.node.id, self._batch, tuple(map(str, self._cache.roots)), trial)
+        wants = placement.share_cores(nodes, queued, self._cores)
+        for worker, its, want in zip(workers, types, wants, strict=True):
+            worker.leases.want(want)
+            if worker.leases.count() and its and not worker.started:
+                # A failed self-test drops the node, so it is of a type whose compiler the preflight has seen.
+                self_test = self_test_call(
+                    min(its, key=lambda profile: ("cuda", "c", "hip").index(profile.kind))
                 )
-            member.offer(frozenset(p.name for p in its), self._vetting.foreign_paths(member.node, its))
-        usable = [bidder for bidder in bidders if bidder.gpus]
-        if queued and usable and not any(bidder.obtainable for bidder in usable):
-            self._vetting.say("Other work holds every core that tlpool may use. Waiting for one.")
+                worker.start(
+                    messages.Start(worker.node.id, self._batch, tuple(map(str, self._cache.roots)), self_test)
+                )
+            worker.offer(frozenset(p.name for p in its), self._eligibility.foreign_paths(worker.node, its))
+        usable = [node for node in nodes if node.gpus]
+        if queued and usable and not any(node.obtainable for node in usable):
+            self._eligibility.say("Other work holds every core that tlpool may use. Waiting for one.")
 
-    def _review(self, member: Member, alive: bool, busy: bool) -> None:
-        node = member.node
-        if member.facts:
-            self._vetting.facts[node] = member.facts
+    def _review(self, worker: NodeWorker, alive: bool, busy: bool) -> None:
+        node = worker.node
+        if worker.facts:
+            self._eligibility.facts[node] = worker.facts
         if busy:
-            member.used_at = time.monotonic()
-        reason = member.ended or (None if alive else "the node left the cluster")
+            worker.used_at = time.monotonic()
+        reason = worker.ended or (None if alive else "the node left the cluster")
         if reason:
-            self._false_starts[node] = 0 if member.passed else self._false_starts[node] + 1
-            if member.broken or self._false_starts[node] == local.MAX_FALSE_STARTS:
-                self._vetting.drop(node, reason)
-            elif member.started:
+            self._false_starts[node] = 0 if worker.passed else self._false_starts[node] + 1
+            if worker.broken or self._false_starts[node] == local.MAX_FALSE_STARTS:
+                self._eligibility.drop(node, reason)
+            elif worker.started:
                 log.warning(f"The worker on node {node.name} was lost: {reason}. Its jobs will run again.")
-        elif busy or self._queued or time.monotonic() - member.used_at < RETIRE_SECONDS:
+        elif busy or self._queued or time.monotonic() - worker.used_at < RETIRE_SECONDS:
             return
-        del self._members[node]
-        self._emit(local.Left(member.name, reason or "it was idle", blame=bool(reason) and not member.broken))
-        member.close()
+        del self._workers[node]
+        self._emit(
+            local.WorkerLeft(worker.name, reason or "it was idle", blame=bool(reason) and not worker.broken)
+        )
+        worker.close()
 
-    def _member(self, node: Node) -> Member:
-        if node not in self._members:
+    def _worker(self, node: Node) -> NodeWorker:
+        if node not in self._workers:
             cluster.require()
             proven = node not in self._false_starts  # no worker has died there
-            self._members[node] = Member(node, self._emit, self._changed, proven, self._others_have)
-        return self._members[node]
+            self._workers[node] = NodeWorker(node, self._emit, self._changed, proven, self._others_have)
+        return self._workers[node]
 
     def _others_have(self, node: Node, package: str) -> bool:
         """Whether every GPU type that the node serves has another node, with this package."""
         with self._lock:
-            types = [profile for profile in self._profiles.values() if self._vetting.serves(node, profile)]
-            others = [
-                member for member in self._members.values() if member.node != node and member.node.cores
+            types = [
+                profile for profile in self._profiles.values() if self._eligibility.serves(node, profile)
             ]
-            peers = [[member for member in others if self._vetting.serves(member.node, p)] for p in types]
-        return all(any(member.has_package(package) for member in members) for members in peers)
+            others = [
+                worker for worker in self._workers.values() if worker.node != node and worker.node.cores
+            ]
+            peers = [[worker for worker in others if self._eligibility.serves(worker.node, p)] for p in types]
+        return all(any(worker.has_package(package) for worker in workers) for workers in peers)
 
-    def _watch_hunger(self, gpu: str, hungry: bool) -> None:
+    def _watch_unserved(self, gpu: str, unserved: bool) -> None:
         profile = self._profiles[gpu]
-        if not hungry:
-            if demand := self._starved.pop(gpu, (0, None))[1]:
+        if not unserved:
+            if demand := self._unserved.pop(gpu, (0, None))[1]:
                 demand.close()
             return
-        if gpu not in self._starved:
+        if gpu not in self._unserved:
             # Ray adds a node only for demand that none of its nodes can meet.
             wanted = self._wait and not self._any_fits(profile, self._nodes)
-            self._starved[gpu] = time.monotonic(), Demand(profile) if wanted else None
+            self._unserved[gpu] = time.monotonic(), Demand(profile) if wanted else None
             if self._wait:
                 log.warning(f"No node can build for {gpu}. Waiting up to {self._wait:g} s for one.")
-        if time.monotonic() - self._starved[gpu][0] >= self._wait:
-            self._emit(local.Stranded(gpu, self._vetting.why_none(profile, self._nodes)))
+        if time.monotonic() - self._unserved[gpu][0] >= self._wait:
+            self._emit(local.NoEligibleNode(gpu, self._eligibility.why_none(profile, self._nodes)))
 
     def _any_fits(self, profile: Profile, nodes: Sequence[Node]) -> bool:
         return any(node.cores and placement.fits(node, profile, self._policy) for node in nodes)

@@ -1,4 +1,4 @@
-"""A cluster's GPUs: for each, an actor that reserves it through Ray and owns its keeper."""
+"""A cluster's GPUs: for each, an actor that reserves it through Ray and owns its supervisor."""
 
 import os
 import threading
@@ -9,45 +9,45 @@ import ray
 from tlpool.core.gpus import Profile
 from tlpool.errors import SetupError
 from tlpool.fleet import placement
-from tlpool.fleet.gpu_connection import KeeperOwner, Line
+from tlpool.fleet.gpu_connection import GpuConnection, GpuHost
 from tlpool.fleet.placement import Node
 from tlpool.fleet.ray import actor_client, cluster
 from tlpool.process.handle import WorkerGone
 
 
-class GpuActor(KeeperOwner):
+class GpuActor(GpuHost):
     def start(self, with_gpu: bool) -> None:
         self._start(os.environ.get("CUDA_VISIBLE_DEVICES", "0") if with_gpu else "")
 
 
-class RayLine:
+class RayGpuConnection:
     def __init__(self, node: Node, gpus: int, selector: dict[str, str]) -> None:
         self._node, self._gpus, self._selector = node, gpus, selector
         self._lock = threading.Lock()
         self._closed = False
-        self._link: actor_client.Link | None = None
+        self._client: actor_client.ActorClient | None = None
 
     def open(self) -> None:
         with self._lock:
             self._check_open()
-            if self._link:
-                self._link.close()
+            if self._client:
+                self._client.close()
             options = {"num_cpus": 0, "num_gpus": self._gpus, "label_selector": self._selector}
             actor = ray.remote(GpuActor).options(max_concurrency=2, **options).remote()
-            self._link = actor_client.Link(self._node, actor)
+            self._client = actor_client.ActorClient(self._node, actor)
         ready = actor.__ray_ready__.remote()
         while not ray.wait([ready], timeout=0.5)[0]:  # other work may hold the GPU for any time
             self._check_open()
             if not self._can_be_placed():
                 raise WorkerGone("its node left the cluster")
         try:
-            self._link.require_same_code()
+            self._client.require_same_code()
         except actor_client.NodeError as error:
             raise WorkerGone(str(error)) from None
         self._call("start", bool(self._gpus))
 
-    def send(self, order: bytes) -> None:
-        self._call("send", order)
+    def send(self, command: bytes) -> None:
+        self._call("send", command)
 
     def receive(self) -> bytes:
         answer: bytes = self._call("receive")
@@ -56,8 +56,8 @@ class RayLine:
     def close(self) -> None:
         with self._lock:
             self._closed = True
-            if self._link:
-                actor_client.stop_all([self._link])
+            if self._client:
+                actor_client.stop_all([self._client])
 
     def _check_open(self) -> None:
         if self._closed or not ray.is_initialized():
@@ -70,26 +70,26 @@ class RayLine:
         return any(alike)
 
     def _call(self, method: str, *args: object) -> Any:
-        assert self._link is not None
+        assert self._client is not None
         try:
-            return self._link.call(method, *args)
+            return self._client.call(method, *args)
         except actor_client.NodeError as error:
             raise WorkerGone(str(error)) from None
 
 
-def cluster_lines(profile: Profile) -> list[Line]:
+def cluster_gpus(profile: Profile) -> list[GpuConnection]:
     """The `cpu` type is measured once on each node that has no GPU label."""
     nodes = cluster.nodes()
     counts = {node["NodeID"]: int(node["Resources"].get("GPU", 0)) for node in ray.nodes()}
-    lines: list[Line] = []
+    lines: list[GpuConnection] = []
     for node in nodes:
         if not placement.is_of_type(node, profile):
             continue
         if profile.kind == "c":
-            lines += [RayLine(node, 0, cluster.selector(node))] * bool(node.cores)
+            lines += [RayGpuConnection(node, 0, cluster.selector(node))] * bool(node.cores)
         else:  # not pinned to this node, so that Ray picks a GPU that is free
             selector = {cluster.ACCELERATOR_LABEL: str(node.label)}
-            lines += [RayLine(node, 1, selector) for _ in range(counts.get(node.id, 0))]
+            lines += [RayGpuConnection(node, 1, selector) for _ in range(counts.get(node.id, 0))]
     if not lines:
         labels = ", ".join(sorted({node.label or "no GPU" for node in nodes}))
         raise SetupError(

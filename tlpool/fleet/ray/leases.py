@@ -10,7 +10,7 @@ from tlpool.fleet.placement import Node, labels_of
 from tlpool.fleet.ray.cluster import ACCELERATOR_LABEL, selector
 
 IDLE_SECONDS = 1.0  # a surplus is kept this long, since demand comes in bursts
-_PATIENCE_SECONDS = 2.0  # after this, a core that was not granted is taken to be another job's
+_WAIT_SECONDS = 2.0  # after this, a core that was not granted is taken to be another job's
 
 
 class Leases:
@@ -24,7 +24,7 @@ class Leases:
         return len(self._granted)
 
     def obtainable(self) -> int:
-        refused = self._asked and time.monotonic() - self._waiting_since > _PATIENCE_SECONDS
+        refused = self._asked and time.monotonic() - self._waiting_since > _WAIT_SECONDS
         return len(self._granted) if refused else self._node.cores
 
     def want(self, count: int) -> None:
@@ -61,12 +61,12 @@ class Demand:
     def __init__(self, profile: Profile) -> None:
         wanted = ",".join(labels_of(profile))
         labels = {ACCELERATOR_LABEL: f"in({wanted})"} if wanted else {}
-        self._actor = ray.remote(_Nothing).options(num_cpus=1, label_selector=labels).remote()
+        self._actor = ray.remote(_Placeholder).options(num_cpus=1, label_selector=labels).remote()
 
     def close(self) -> None:
         if ray.is_initialized():
             ray.kill(self._actor)
 
 
-class _Nothing:
+class _Placeholder:
     pass

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator, Sequence
 from tlpool.cache.store import Cache, CacheError
 from tlpool.core import messages
 from tlpool.fleet import local
-from tlpool.fleet.placement import Facts, Node
-from tlpool.fleet.ray.actor_client import Link, NodeError
+from tlpool.fleet.placement import Node, NodeFacts
+from tlpool.fleet.ray.actor_client import ActorClient, NodeError
 from tlpool.fleet.ray.leases import Leases
 from tlpool.process.handle import WorkerGone
 
@@ -20,21 +20,21 @@ _REPLICA_CHUNK = 64
 _serial = itertools.count()
 
 
-class Member:
+class NodeWorker:
     def __init__(
         self,
         node: Node,
-        emit: Callable[[local.Event], None],
+        emit: Callable[[local.FleetEvent], None],
         changed: threading.Event,
         proven: bool,
         others_have: Callable[[Node, str], bool],
     ) -> None:
-        """Unless `proven`, it gets no tasks before its trial build has passed."""
+        """Unless `proven`, it gets no tasks before its self-test has passed."""
         self.node = node
         self.name = f"{node.id}#{next(_serial)}"
-        self.link = Link(node)
+        self.client = ActorClient(node)
         self.leases = Leases(node)
-        self.facts: Facts | None = None
+        self.facts: NodeFacts | None = None
         self.cores = node.cores
         self.passed = False
         self.ended: str | None = None
@@ -47,7 +47,7 @@ class Member:
         self._cores_sent = 0
         self._others_have = others_have
         self._start: messages.Start | None = None
-        self._offered: local.Offer | None = None
+        self._offered: local.WorkerOffer | None = None
         self._described = threading.Event()
         self._started = threading.Event()
         self._replicating = threading.Lock()
@@ -63,10 +63,10 @@ class Member:
         self._started.set()
 
     def offer(self, gpus: frozenset[str], foreign_paths: tuple[str, ...]) -> None:
-        offer = local.Offer(self.name, self.node.id, gpus, self.leases.count(), foreign_paths)
-        if offer.cores != self._cores_sent:  # before it is ready too: its trial needs one
+        offer = local.WorkerOffer(self.name, self.node.id, gpus, self.leases.count(), foreign_paths)
+        if offer.cores != self._cores_sent:  # before it is ready too: its self-test needs one
             self._cores_sent = offer.cores
-            self.link.send(messages.Cores(offer.cores))
+            self.client.send(messages.SetCores(offer.cores))
         if self._ready and offer != self._offered:
             self._offered = offer
             self._emit(offer)
@@ -79,41 +79,41 @@ class Member:
         with self._replicating:
             try:
                 for lacking in self._lacking(cache, earlier):
-                    self.link.call("install", list(_still_whole(cache, lacking)))
+                    self.client.call("install", list(_still_whole(cache, lacking)))
                 for lacking in self._lacking(cache, paths):
-                    self.link.call("install", [cache.read(path) for path in lacking])
+                    self.client.call("install", [cache.read(path) for path in lacking])
             except NodeError as error:
                 raise CacheError(f"node {self.node.name}: {error}") from None
 
     def _lacking(self, cache: Cache, paths: Sequence[str]) -> Iterator[list[str]]:
         for start in range(0, len(paths), _REPLICA_CHUNK):
             contexts = {path: cache.context_file(path) for path in paths[start : start + _REPLICA_CHUNK]}
-            if lacking := self.link.call("lacks", contexts):
+            if lacking := self.client.call("lacks", contexts):
                 yield lacking
 
     def close(self) -> None:
-        self.link.close()
+        self.client.close()
         self._started.set()
         self.leases.close()
 
     def _run(self) -> None:
         try:
-            self.facts, memory_for = self.link.describe()
+            self.facts, memory_for = self.client.describe()
             self.cores = min(self.node.cores, memory_for)
             self._described.set()
             self._changed.set()
             self._started.wait()
-            for news in self.link.run_worker(self._start) if self._start else ():
-                if isinstance(news, messages.Broken):
-                    raise NodeError(news.error)
-                if isinstance(news, messages.Elaborated):
-                    self._check_for_missing_package(news.outcome.error or "")
-                if isinstance(news, messages.Ready | messages.Passed):
-                    self.passed |= isinstance(news, messages.Passed)
-                    self._ready |= isinstance(news, self._sign_of_readiness)
+            for event in self.client.run_worker(self._start) if self._start else ():
+                if isinstance(event, messages.Broken):
+                    raise NodeError(event.error)
+                if isinstance(event, messages.Elaborated):
+                    self._check_for_missing_package(event.outcome.error or "")
+                if isinstance(event, messages.Ready | messages.Passed):
+                    self.passed |= isinstance(event, messages.Passed)
+                    self._ready |= isinstance(event, self._sign_of_readiness)
                     self._changed.set()
-                elif not isinstance(news, messages.Heartbeat):
-                    self._emit(local.Heard(self.name, news))
+                elif not isinstance(event, messages.Heartbeat):
+                    self._emit(local.WorkerMessage(self.name, event))
         except Exception as error:
             self.broken = not isinstance(error, WorkerGone)
             self.ended = str(error)
@@ -130,7 +130,7 @@ class Member:
     def has_package(self, name: str) -> bool:
         if name not in self._packages:
             with contextlib.suppress(WorkerGone, NodeError):
-                self._packages[name] = self.link.call("has_package", name)
+                self._packages[name] = self.client.call("has_package", name)
         return self._packages.get(name, False)
 
 
