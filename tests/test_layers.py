@@ -1,54 +1,72 @@
-"""Imports point down, and the heavy libraries have one importer each."""
+"""The package keeps its shape: imports point down, and a name means one thing."""
 
 import ast
+import graphlib
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
 
 import tlpool
+from tests.support import stock
 
 PACKAGE = Path(tlpool.__file__).parent
-# From the top. Whatever is not named is plain data and logic, at the bottom.
-LAYERS = [
-    {"cli", "__main__"},
-    {"tune", "checkup", "upkeep"},
-    {"checking", "sources", "launch", "recorder"},
-    {"pool"},
-    {"intake"},
-    {"dispatcher", "ledger"},
-    {"cluster"},
-    {"worker", "calls", "placement", "vetting"},
-    {"compiler", "boot", "session"},
-    {"nvcc"},
-]
-ONLY = {
-    "tilelang": "compiler",
-    "tvm": "compiler",
-    "tvm_ffi": "compiler",
-    "torch": "compiler",
-    "ray": "cluster",
+LAYERS = """__main__ cli commands reports intercept pool tune sources dispatch fleet worker adapter nvcc cache
+    process core results jobs wording errors""".split()  # noqa: SIM905
+ONLY = {**dict.fromkeys(["tilelang", "tvm", "tvm_ffi", "torch"], "adapter/"), "ray": "fleet/ray/"}
+TREES = {
+    str(file.relative_to(PACKAGE)): ast.parse(file.read_text()) for file in sorted(PACKAGE.rglob("*.py"))
 }
-FILES = [
-    file.relative_to(PACKAGE) for file in sorted(PACKAGE.rglob("*.py")) if file != PACKAGE / "__init__.py"
-]
-
-
-def depth(part):
-    return next((number for number, layer in enumerate(LAYERS) if part in layer), len(LAYERS))
+MODULES = {
+    "tlpool." + file.removesuffix(".py").removesuffix("/__init__").replace("/", "."): file for file in TREES
+}
+del TREES["__init__.py"], MODULES["tlpool.__init__"]  # it only names what is public
 
 
 def imported(file):
-    for node in ast.walk(ast.parse((PACKAGE / file).read_text())):
+    """Also inside functions, and for type checking."""
+    for node in ast.walk(TREES[file]):
         if isinstance(node, ast.Import):
-            yield from (alias.name.split(".") for alias in node.names)
+            yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            yield from ([*node.module.split("."), alias.name] for alias in node.names)
+            assert not node.level
+            for name in (f"{node.module}.{alias.name}" for alias in node.names):
+                yield name if name in MODULES else node.module
 
 
-@pytest.mark.parametrize("file", FILES, ids=str)
+def layer(file):
+    return LAYERS.index(file.partition("/")[0].removesuffix(".py"))
+
+
+@pytest.mark.parametrize("file", TREES)
 def test_imports_point_down(file):
-    own = file.parts[0].removesuffix(".py")
-    for top, *rest in imported(file):
-        assert ONLY.get(top, own) == own
-        if top == "tlpool" and rest and (own, rest[0]) != ("pool", "tune"):
-            assert depth(rest[0]) >= depth(own), rest
+    for name in imported(file):
+        assert file.startswith(ONLY.get(name.partition(".")[0], "")), name
+        assert name not in MODULES or layer(MODULES[name]) >= layer(file), name
+
+
+def test_no_import_circle():
+    graph = {file: {MODULES[name] for name in imported(file) if name in MODULES} for file in TREES}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(TREES)
+
+
+def test_few_modules_are_at_the_top():
+    assert len(list(PACKAGE.glob("*.py"))) <= 8
+
+
+def test_no_type_name_is_defined_twice():
+    homes = defaultdict(list)
+    for file, tree in TREES.items():
+        classes = [node.name for node in ast.walk(tree) if isinstance(node, ast.ClassDef)]
+        targets = [target for node in tree.body if isinstance(node, ast.Assign) for target in node.targets]
+        names = [target.id.lstrip("_") for target in targets if isinstance(target, ast.Name)]
+        aliases = [name for name in names if name[:1].isupper() and (len(name) == 1 or not name.isupper())]
+        for name in classes + aliases:
+            homes[name.lstrip("_")].append(file)
+    assert {name: files for name, files in homes.items() if len(files) > 1} == {}
+
+
+def test_the_architecture_page_has_a_line_for_each_folder():
+    page = (stock.ROOT / "docs" / "architecture.md").read_text()
+    folders = {file.rpartition("/")[0] for file in TREES} - {""}
+    assert {folder for folder in folders if f"| `{folder}/` |" not in page} == set()

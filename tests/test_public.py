@@ -9,9 +9,8 @@ import pytest
 import tlpool
 from tests.support import commands, stock
 from tlpool import Artifact, Job, Report, Result, SetupError, Status, Trial, Tuned
-from tlpool.core.request import Param
 from tlpool.reports import files
-from tlpool.results import TrialStatus
+from tlpool.results import Param, TrialStatus
 from tlpool.sources import sweep
 
 ARTIFACT = "status name error key path params config registers shared_memory spills threads"

@@ -10,7 +10,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
 from typing import Any
 
-from tlpool.core.recording import Recorded
 from tlpool.errors import SetupError
 
 MAX_JOBS = 1_000_000
@@ -91,13 +90,11 @@ class Job:
         return f"{type(self).__name__}({', '.join([kernel, *rest])})"
 
     def __str__(self) -> str:
-        if isinstance(self.kernel, Recorded):
-            return str(self.kernel)
         keywords = (f"{name}={_short.repr(value)}" for name, value in self.kwargs.items())
         return f"{self._name()}({', '.join([*map(_short.repr, self.args), *keywords])})"
 
     def _name(self) -> str:
-        if isinstance(self.kernel, str | Job | Recorded):
+        if isinstance(self.kernel, str | Job):
             return str(self.kernel)
         # Only instance dictionaries are read: an attribute lookup could wake a deferred stand-in.
         thing = self.kernel

@@ -20,7 +20,8 @@ from tlpool.dispatch.dispatcher import Dispatcher
 from tlpool.dispatch.executor import Executor, cancel_all, checked_timeout
 from tlpool.dispatch.job_state import JobFuture
 from tlpool.errors import SetupError
-from tlpool.fleet.local import Fleet, FleetEvent, LocalFleet
+from tlpool.fleet.interface import Fleet, FleetEvent
+from tlpool.fleet.local import LocalFleet
 from tlpool.jobs import MAX_JOBS, Job, check_count, not_a_job
 from tlpool.process import capacity, system
 from tlpool.results import Report, Result, Tuned

@@ -7,10 +7,20 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tlpool.core.request import CUTEDSL_CUBIN, Param
+import msgspec
+
 from tlpool.errors import JobsFailed
 from tlpool.jobs import Job
 from tlpool.wording import counted, tally
+
+CUTEDSL_CUBIN = "kernel.cubin"
+
+
+class Param(msgspec.Struct, frozen=True):
+    """A kernel's parameter. A symbolic dimension is its name; a scalar has the shape ()."""
+
+    dtype: str
+    shape: tuple[int | str, ...]
 
 
 class Status(enum.StrEnum):

@@ -14,8 +14,8 @@ import tlpool
 from tests.support import stock, targets
 from tests.support.targets import job
 from tlpool.adapter import toolchain
-from tlpool.core.request import Param
 from tlpool.nvcc import cubin
+from tlpool.results import Param
 
 pytestmark = pytest.mark.slow
 

@@ -15,7 +15,8 @@ from tilelang.cache.kernel_cache import KernelCache
 
 from tlpool.adapter import callbacks, context
 from tlpool.adapter.releases import versions
-from tlpool.core.request import Param, Request
+from tlpool.core.request import Request
+from tlpool.results import Param
 
 Keyed = tuple[str, dict[str, Any]]  # a key, and the inputs that it was made from
 

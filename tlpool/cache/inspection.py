@@ -10,7 +10,7 @@ import msgspec
 from tlpool.core import build_context
 from tlpool.core.build_context import BuildContext
 from tlpool.core.messages import Entry
-from tlpool.core.request import Param
+from tlpool.results import Param
 
 _FUNCTIONS = (
     re.compile(rb"__global__ void (?:__\w+__\([^)]*\) )*(\w+)\("),  # CUDA and HIP

@@ -51,8 +51,7 @@ def watch(
     """Run the command, and say what went wrong. Its own failure comes before the session's."""
     from tlpool.adapter import toolchain
     from tlpool.core import gpus
-    from tlpool.intercept import launch
-    from tlpool.process import session
+    from tlpool.intercept import launch, recorder
     from tlpool.process.session import Notice
 
     profiles = gpus.distinct([gpus.resolve(name) for name in gpu])
@@ -60,7 +59,7 @@ def watch(
         raise SetupError("A program runs for one GPU type at a time. Run it once for each.")
     for profile in profiles:
         toolchain.require_nvcc(profile)  # its version is part of the key
-    with session.opened(output, profiles[0] if profiles else None) as journal:
+    with recorder.new_session(output, profiles[0] if profiles else None) as journal:
         status = launch.run(command, env, journal, lambda text: say(f"warning: {text}"))
     for miss in journal.heard[Notice.MISS]:
         say(f"stopped the program: {miss}")

@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from tlpool.cache.store import Cache, roots_from
 from tlpool.core import gpus
 from tlpool.core.gpus import Profile
-from tlpool.dispatch.calls import SELF_TEST, self_test_call
 from tlpool.errors import SetupError
-from tlpool.fleet import placement
+from tlpool.fleet import placement, self_test
 from tlpool.fleet.placement import Node, NodeFacts
 from tlpool.jobs import Job
 from tlpool.pool import Pool, scratch_cache, uses_cluster
@@ -53,7 +52,7 @@ def _here(profiles: Sequence[Profile], faults: list[str]) -> NodeRow:
     good, error = [], None
     try:
         with scratch_cache() as scratch, Pool(profiles or own or "H100", scratch) as pool:
-            for result in pool.warm(Job(SELF_TEST)).results:
+            for result in pool.warm(Job(self_test.KERNEL)).results:
                 if result.ok:
                     good.append(result.gpu)
                 else:
@@ -75,7 +74,7 @@ def _cluster(
         fitting = [profile for profile in profiles if placement.fits(node, profile, policy)]
         return (fitting or _labelled([node]) or profiles or [gpus.resolve("H100")])[0]
 
-    answers = survey(address, lambda node: self_test_call(self_test_profile(node)))
+    answers = survey(address, lambda node: self_test.call(self_test_profile(node)))
     nodes = [node for node, _, _ in answers]
     known = {node: facts for node, facts, _ in answers if facts}
     faults += [

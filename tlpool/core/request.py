@@ -9,15 +9,7 @@ from typing import Any
 import msgspec
 
 from tlpool.core.build_context import BuildContext
-
-CUTEDSL_CUBIN = "kernel.cubin"
-
-
-class Param(msgspec.Struct, frozen=True):
-    """A kernel's parameter. A symbolic dimension is its name; a scalar has the shape ()."""
-
-    dtype: str
-    shape: tuple[int | str, ...]
+from tlpool.results import Param
 
 
 class Usage(msgspec.Struct, frozen=True):

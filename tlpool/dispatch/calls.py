@@ -18,7 +18,6 @@ from tlpool.core.recording import Recorded
 from tlpool.errors import SetupError, nearest
 from tlpool.jobs import Job
 
-SELF_TEST = "tlpool.adapter.own_kernels:tiny"
 MAX_CALL_BYTES = 64 << 20
 
 Snapshots = dict[tuple[tuple[str, ...], frozenset[str]], user_files.Snapshot]
@@ -137,14 +136,6 @@ class Packer:
     def _flag_names(job: Job) -> set[str]:
         flags = [job.compile_flags] if isinstance(job.compile_flags, str) else job.compile_flags or ()
         return {part for flag in flags for part in flag.removeprefix("-I").split(os.sep)}
-
-
-def self_test_call(profile: Profile) -> Call:
-    return Call(
-        Context(profile, {}),
-        Origin(SELF_TEST.partition(":")[0], None, ()),
-        pickling.dumps(Job(SELF_TEST)).parts,
-    )
 
 
 def check_files(jobs: Iterable[Job]) -> None:

@@ -31,7 +31,7 @@ from tlpool.core.request import Request, Usage
 from tlpool.dispatch import scheduler
 from tlpool.dispatch.job_state import JobFuture, JobState, KeyOutcome
 from tlpool.errors import SetupError
-from tlpool.fleet import local
+from tlpool.fleet import interface
 from tlpool.nvcc import cubin
 from tlpool.results import Result, Status
 
@@ -57,16 +57,18 @@ class _PendingBuild:
 
 @dataclass
 class _WorkerState:
-    offer: local.WorkerOffer
+    offer: interface.WorkerOffer
     code: dict[str, None] = field(default_factory=dict)  # digests, least recently used first
 
 
 class Dispatcher:
     def __init__(
-        self, cache: Cache, make_fleet: Callable[[Callable[[local.FleetEvent], None]], local.Fleet]
+        self, cache: Cache, make_fleet: Callable[[Callable[[interface.FleetEvent], None]], interface.Fleet]
     ) -> None:
         self._cache = cache
-        self._events: queue.SimpleQueue[local.FleetEvent | Callable[[], object] | None] = queue.SimpleQueue()
+        self._events: queue.SimpleQueue[interface.FleetEvent | Callable[[], object] | None] = (
+            queue.SimpleQueue()
+        )
         self.fleet = make_fleet(self._events.put)
         self._scheduler = scheduler.Scheduler()
         self._ids = itertools.count()
@@ -122,24 +124,24 @@ class Dispatcher:
                 for job in list(self._jobs):
                     self._abandon(job, error)
 
-    def _handle(self, event: local.FleetEvent | Callable[[], object]) -> None:
+    def _handle(self, event: interface.FleetEvent | Callable[[], object]) -> None:
         match event:
-            case local.WorkerOffer():
+            case interface.WorkerOffer():
                 self._workers.setdefault(event.worker, _WorkerState(event)).offer = event
                 self._served |= event.gpus
                 self._scheduler.set_worker(event.worker, event.gpus, event.cores)
-            case local.WorkerLeft():
+            case interface.WorkerLeft():
                 self._workers.pop(event.worker, None)
                 self._scheduler.remove_worker(event.worker, event.reason, event.blame)
-            case local.NoEligibleNode():
+            case interface.NoEligibleNode():
                 self._fail_unserved(event)
-            case local.WorkerMessage(worker, news):
+            case interface.WorkerMessage(worker, news):
                 if hasattr(news, "id") and self._scheduler.holds(worker, news.id):
                     self._hear(self._workers[worker].offer, news)
             case _:
                 event()
 
-    def _hear(self, worker: local.WorkerOffer, news: messages.Event) -> None:
+    def _hear(self, worker: interface.WorkerOffer, news: messages.Event) -> None:
         match news:
             case messages.Waiting():
                 self._scheduler.mark_waiting(news.id)
@@ -217,7 +219,7 @@ class Dispatcher:
         with contextlib.suppress(KeyError):
             self._cancel(job)
 
-    def _fail_unserved(self, event: local.NoEligibleNode) -> None:
+    def _fail_unserved(self, event: interface.NoEligibleNode) -> None:
         for job, state in list(self._jobs.items()):
             if state.future.gpu != event.gpu:
                 continue
@@ -270,7 +272,7 @@ class Dispatcher:
                 del held[digest]
                 self.fleet.send(worker, messages.Forget(digest))
 
-    def _elaborated(self, news: Elaborated, worker: local.WorkerOffer | None) -> None:
+    def _elaborated(self, news: Elaborated, worker: interface.WorkerOffer | None) -> None:
         state = self._jobs[news.id]
         state.charge(news.outcome, worker.node if worker else None)
         state.failure = None if news.outcome.status.ok else news.outcome
@@ -387,7 +389,7 @@ class Dispatcher:
                 result = replace(result, log=f"{result.log}{warning}\n")
         return result
 
-    def _warn_of_paths(self, state: JobState, asked: KernelRequest, worker: local.WorkerOffer) -> None:
+    def _warn_of_paths(self, state: JobState, asked: KernelRequest, worker: interface.WorkerOffer) -> None:
         assert asked.request is not None
         for path in worker.foreign_paths:
             if asked.request.holds(path):

@@ -1,72 +1,24 @@
-"""What a pool needs of its workers, wherever they are, and the fleet of one on this machine."""
+"""The fleet on this machine."""
 
 import socket
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Protocol
 
 from tlpool.adapter import toolchain
 from tlpool.cache.store import Cache
 from tlpool.core import messages
 from tlpool.core.gpus import Profile
+from tlpool.fleet.interface import (
+    EVENT,
+    MAX_FALSE_STARTS,
+    FleetEvent,
+    NoEligibleNode,
+    WorkerLeft,
+    WorkerMessage,
+    WorkerOffer,
+)
 from tlpool.process import capacity, framing, limits
 from tlpool.process.handle import WorkerGone, WorkerHandle
-
-EVENT = framing.Decoder(messages.Event)
-MAX_FALSE_STARTS = 4
-
-
-@dataclass(frozen=True)
-class WorkerOffer:
-    """A worker is ready, or its GPU types or cores have changed."""
-
-    worker: str
-    node: str
-    gpus: frozenset[str]
-    cores: int
-    foreign_paths: tuple[str, ...] = ()  # where its libraries are, and the reference's are not
-
-
-@dataclass(frozen=True)
-class WorkerLeft:
-    worker: str
-    reason: str
-    blame: bool = True  # whether one of its tasks may be the cause
-
-
-@dataclass(frozen=True)
-class WorkerMessage:
-    worker: str
-    event: messages.Event
-
-
-@dataclass(frozen=True)
-class NoEligibleNode:
-    """Nothing can build for this GPU type."""
-
-    gpu: str
-    reason: str
-
-
-FleetEvent = WorkerOffer | WorkerLeft | WorkerMessage | NoEligibleNode
-
-
-class Fleet(Protocol):
-    ships_code: bool
-
-    def admit(self, profile: Profile) -> None:
-        """Prepare to build for a GPU type, or raise SetupError."""
-
-    def send(self, worker: str, command: messages.Command) -> None: ...
-
-    def note_demand(self, queued: Mapping[str, int], load: Mapping[str, int]) -> None:
-        """Tasks that wait, by GPU type, and tasks that are held, by worker."""
-
-    def replicate(self, gpu: str, entries: Sequence[str]) -> None:
-        """Copy entries of the cache to the nodes of a GPU type. Blocks, and may raise CacheError."""
-
-    def close(self) -> None: ...
 
 
 class LocalFleet:

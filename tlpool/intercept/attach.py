@@ -6,12 +6,11 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterator
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from tlpool.adapter.releases import versions
 from tlpool.core.gpus import Profile
 from tlpool.errors import SetupError
-from tlpool.intercept.boot.sitecustomize import Finder
 from tlpool.process import session
 from tlpool.process.session import Notice, Session
 
@@ -31,8 +30,7 @@ def inherit(variable: str) -> None:
 
 
 @contextlib.contextmanager
-def joined(own: Session) -> Iterator[None]:
-    finder = Finder(("tilelang",), importing)
+def joined(own: Session, finder: Any) -> Iterator[None]:
     sessions.append(own)
     sys.meta_path.insert(0, finder)
     try:

@@ -3,14 +3,19 @@
 import contextlib
 import logging
 import os
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+import psutil
+
+from tlpool.adapter.environment import BUILD_SETTINGS, CACHE_DIR
 from tlpool.core import recording
+from tlpool.core.gpus import Profile
 from tlpool.errors import SetupError
 from tlpool.intercept import attach
-from tlpool.process import session
-from tlpool.process.session import Notice
+from tlpool.intercept.boot.sitecustomize import Finder
+from tlpool.process.session import Journal, Notice, Session
 from tlpool.wording import counted
 
 log = logging.getLogger("tlpool")
@@ -22,14 +27,23 @@ def record(path: str | os.PathLike[str]) -> Iterator[None]:
 
     Raises SetupError at the end if there was none, or if one could not be noted.
     """
-    with appending(Path(path)), session.opened(Path(path), None) as journal:
-        with journal.session.entered(), attach.joined(journal.session):
+    finder = Finder(("tilelang",), attach.importing)
+    with appending(Path(path)), new_session(Path(path), None) as journal:
+        with journal.session.entered(), attach.joined(journal.session, finder):
             yield
         for kind, text in journal.unread():
             if kind is Notice.WARNING:
                 log.warning(text)
         if fault := journal.fault():
             raise SetupError(fault)
+
+
+@contextlib.contextmanager
+def new_session(output: Path | None, profile: Profile | None) -> Iterator[Journal]:
+    given = psutil.Process().environ()  # as it was before the program changed any
+    settings = {name: given[name] for name in (*BUILD_SETTINGS, CACHE_DIR) if name in given}
+    with tempfile.NamedTemporaryFile(prefix="tlpool-session-") as file:
+        yield Journal(Session(file.name, str(output.absolute()) if output else None, profile, settings))
 
 
 @contextlib.contextmanager

@@ -37,7 +37,7 @@ class RetryableError(Exception):
 
 
 class OverLimit(TaskFailure, RetryableError):
-    """A process took too much memory: a failure if it ran for one task, retryable for those that shared it."""
+    """Too much memory was taken: a failure if it ran for one task, and retryable if several shared it."""
 
 
 def _kill_error(kill_reason: KillReason, who: str, when: str = "") -> Exception:

@@ -4,16 +4,14 @@ import contextlib
 import enum
 import json
 import os
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
-import psutil
 
-from tlpool.adapter.environment import BUILD_SETTINGS, CACHE_DIR
 from tlpool.core.gpus import Profile
-from tlpool.intercept.boot.sitecustomize import VARIABLE
+
+VARIABLE = "TLPOOL_SESSIONS"  # intercept/boot reads it too, and can import nothing of tlpool's
 
 
 class Notice(enum.StrEnum):
@@ -105,11 +103,3 @@ class Journal:
             f"Nothing was {'recorded' if self.session.output else 'checked'}: the program asked TileLang "
             "for no kernel. Its processes must keep PYTHONPATH, and run Python without -E, -I or -S."
         )
-
-
-@contextlib.contextmanager
-def opened(output: Path | None, profile: Profile | None) -> Iterator[Journal]:
-    given = psutil.Process().environ()  # as it was before the program changed any
-    settings = {name: given[name] for name in (*BUILD_SETTINGS, CACHE_DIR) if name in given}
-    with tempfile.NamedTemporaryFile(prefix="tlpool-session-") as file:
-        yield Journal(Session(file.name, str(output.absolute()) if output else None, profile, settings))

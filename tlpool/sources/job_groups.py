@@ -22,6 +22,11 @@ class JobGroup:
     lost: Result | None = None  # a failure that stands for what a damaged recording no longer holds
 
 
+class _RecordedJob(Job):
+    def __str__(self) -> str:
+        return str(self.kernel)
+
+
 class _LostRecords(Job):
     def __str__(self) -> str:
         return f"the rest of {self.kernel.name}"
@@ -40,7 +45,11 @@ def read(paths: Sequence[Path], flagged: Sequence[Profile]) -> list[JobGroup]:
         groups += [JobGroup(listed, gpu, each.timeout) for gpu in its]
     for path, (kernels, damage) in recordings.items():
         for name, gpu in {kernel.gpu.name: kernel.gpu for kernel in kernels}.items():
-            own = [Job(recording.Recorded(path, kernel)) for kernel in kernels if kernel.gpu.name == name]
+            own = [
+                _RecordedJob(recording.Recorded(path, kernel))
+                for kernel in kernels
+                if kernel.gpu.name == name
+            ]
             groups.append(JobGroup(own, gpu))
         if damage:
             rest = Result(job=_LostRecords(path), gpu=groups[-1].gpu.name, status=Status.FAILED, error=damage)

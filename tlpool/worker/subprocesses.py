@@ -17,8 +17,7 @@ from tlpool.adapter import capture, environment
 from tlpool.adapter.simulated_gpu import device, stand_in
 from tlpool.core import recording
 from tlpool.core.messages import Context, KernelRequest, warn
-from tlpool.intercept.boot.sitecustomize import VARIABLE
-from tlpool.process.session import Journal, Notice, Session
+from tlpool.process.session import VARIABLE, Journal, Notice, Session
 
 
 @contextlib.contextmanager

@@ -12,9 +12,9 @@ import torch
 from tilelang import tvm
 
 from tlpool.adapter.user_code.tracebacks import explain
-from tlpool.core.request import CUTEDSL_CUBIN, Usage
+from tlpool.core.request import Usage
 from tlpool.nvcc import cubin
-from tlpool.results import headline
+from tlpool.results import CUTEDSL_CUBIN, headline
 
 _NONE_MADE = "CuTeDSL made no cubin ahead of the first launch"
 _SIZES = (256, 768)  # for what is symbolic. Two, to see that the machine code does not depend on it

@@ -9,7 +9,7 @@ from typing import Any
 import ray
 
 from tlpool.core import messages
-from tlpool.fleet.local import EVENT
+from tlpool.fleet.interface import EVENT
 from tlpool.fleet.placement import Node, NodeFacts
 from tlpool.fleet.ray import code_version
 from tlpool.fleet.ray.actor import NodeActor

@@ -11,9 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 from tlpool.cache.store import Cache, CacheError
 from tlpool.core import messages
 from tlpool.core.gpus import Profile
-from tlpool.dispatch.calls import self_test_call
 from tlpool.errors import SetupError
-from tlpool.fleet import local, placement
+from tlpool.fleet import interface, placement, self_test
 from tlpool.fleet.eligibility import Eligibility
 from tlpool.fleet.placement import Node
 from tlpool.fleet.ray import actor_client, cluster
@@ -35,7 +34,7 @@ class ClusterFleet:
 
     def __init__(
         self,
-        emit: Callable[[local.FleetEvent], None],
+        emit: Callable[[interface.FleetEvent], None],
         cache: Cache,
         address: str | None,
         cores: int | None,
@@ -140,7 +139,7 @@ class ClusterFleet:
                 # Ray's control plane can be away for a moment, and that should not end a sweep.
                 if isinstance(error, SetupError) or time.monotonic() - well_at > limits.silence_seconds():
                     for gpu in list(self._profiles):
-                        self._emit(local.NoEligibleNode(gpu, f"The cluster cannot be used: {error}"))
+                        self._emit(interface.NoEligibleNode(gpu, f"The cluster cannot be used: {error}"))
                 time.sleep(NODES_SECONDS)
 
     def _tick(self) -> None:
@@ -173,11 +172,9 @@ class ClusterFleet:
             worker.leases.want(want)
             if worker.leases.count() and its and not worker.started:
                 # A failed self-test drops the node, so it is of a type whose compiler the preflight has seen.
-                self_test = self_test_call(
-                    min(its, key=lambda profile: ("cuda", "c", "hip").index(profile.kind))
-                )
+                call = self_test.call(min(its, key=lambda profile: ("cuda", "c", "hip").index(profile.kind)))
                 worker.start(
-                    messages.Start(worker.node.id, self._batch, tuple(map(str, self._cache.roots)), self_test)
+                    messages.Start(worker.node.id, self._batch, tuple(map(str, self._cache.roots)), call)
                 )
             worker.offer(frozenset(p.name for p in its), self._eligibility.foreign_paths(worker.node, its))
         usable = [node for node in nodes if node.gpus]
@@ -193,7 +190,7 @@ class ClusterFleet:
         reason = worker.ended or (None if alive else "the node left the cluster")
         if reason:
             self._false_starts[node] = 0 if worker.passed else self._false_starts[node] + 1
-            if worker.broken or self._false_starts[node] == local.MAX_FALSE_STARTS:
+            if worker.broken or self._false_starts[node] == interface.MAX_FALSE_STARTS:
                 self._eligibility.drop(node, reason)
             elif worker.started:
                 log.warning(f"The worker on node {node.name} was lost: {reason}. Its jobs will run again.")
@@ -201,7 +198,9 @@ class ClusterFleet:
             return
         del self._workers[node]
         self._emit(
-            local.WorkerLeft(worker.name, reason or "it was idle", blame=bool(reason) and not worker.broken)
+            interface.WorkerLeft(
+                worker.name, reason or "it was idle", blame=bool(reason) and not worker.broken
+            )
         )
         worker.close()
 
@@ -237,7 +236,7 @@ class ClusterFleet:
             if self._wait:
                 log.warning(f"No node can build for {gpu}. Waiting up to {self._wait:g} s for one.")
         if time.monotonic() - self._unserved[gpu][0] >= self._wait:
-            self._emit(local.NoEligibleNode(gpu, self._eligibility.why_none(profile, self._nodes)))
+            self._emit(interface.NoEligibleNode(gpu, self._eligibility.why_none(profile, self._nodes)))
 
     def _any_fits(self, profile: Profile, nodes: Sequence[Node]) -> bool:
         return any(node.cores and placement.fits(node, profile, self._policy) for node in nodes)

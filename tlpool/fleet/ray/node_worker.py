@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from tlpool.cache.store import Cache, CacheError
 from tlpool.core import messages
-from tlpool.fleet import local
+from tlpool.fleet import interface
 from tlpool.fleet.placement import Node, NodeFacts
 from tlpool.fleet.ray.actor_client import ActorClient, NodeError
 from tlpool.fleet.ray.leases import Leases
@@ -24,7 +24,7 @@ class NodeWorker:
     def __init__(
         self,
         node: Node,
-        emit: Callable[[local.FleetEvent], None],
+        emit: Callable[[interface.FleetEvent], None],
         changed: threading.Event,
         proven: bool,
         others_have: Callable[[Node, str], bool],
@@ -47,7 +47,7 @@ class NodeWorker:
         self._cores_sent = 0
         self._others_have = others_have
         self._start: messages.Start | None = None
-        self._offered: local.WorkerOffer | None = None
+        self._offered: interface.WorkerOffer | None = None
         self._described = threading.Event()
         self._started = threading.Event()
         self._replicating = threading.Lock()
@@ -63,7 +63,7 @@ class NodeWorker:
         self._started.set()
 
     def offer(self, gpus: frozenset[str], foreign_paths: tuple[str, ...]) -> None:
-        offer = local.WorkerOffer(self.name, self.node.id, gpus, self.leases.count(), foreign_paths)
+        offer = interface.WorkerOffer(self.name, self.node.id, gpus, self.leases.count(), foreign_paths)
         if offer.cores != self._cores_sent:  # before it is ready too: its self-test needs one
             self._cores_sent = offer.cores
             self.client.send(messages.SetCores(offer.cores))
@@ -113,7 +113,7 @@ class NodeWorker:
                     self._ready |= isinstance(event, self._sign_of_readiness)
                     self._changed.set()
                 elif not isinstance(event, messages.Heartbeat):
-                    self._emit(local.WorkerMessage(self.name, event))
+                    self._emit(interface.WorkerMessage(self.name, event))
         except Exception as error:
             self.broken = not isinstance(error, WorkerGone)
             self.ended = str(error)
