@@ -23,7 +23,7 @@ from tlpool.errors import SetupError
 from tlpool.fleet.interface import Fleet, FleetEvent
 from tlpool.fleet.local import LocalFleet
 from tlpool.jobs import MAX_JOBS, Job, check_count, not_a_job
-from tlpool.process import capacity, system
+from tlpool.process import capacity, scratch
 from tlpool.results import Report, Result, Tuned
 
 Gpu = str | os.PathLike[str] | Profile
@@ -178,7 +178,7 @@ def executor_of(pool: Pool) -> Executor:
 
 def scratch_cache() -> tempfile.TemporaryDirectory[str]:
     """A cache for a pool whose entries nobody wants."""
-    return tempfile.TemporaryDirectory(prefix="tlpool-cache-", dir=system.scratch_parent())
+    return tempfile.TemporaryDirectory(prefix="tlpool-cache-", dir=scratch.scratch_parent())
 
 
 def uses_cluster(address: str | None) -> bool:

@@ -14,7 +14,7 @@ from bench.faults import caller, kinds, layers
 from bench.faults.run import Run, wait
 from tests.support import stock
 from tlpool.cache import entries
-from tlpool.dispatch import scheduler
+from tlpool.core import retry
 
 Visible = dict[str, int]  # the kernels' entries, with their inodes
 
@@ -30,11 +30,7 @@ def excuse(result: dict, run: Run) -> str | None:
     error = result["error"] or ""
     if kinds.CACHE_FULL in run.faults and "cannot be written: No space left" in error:
         return "the cache's disk was full"
-    if (
-        result["status"] == "crashed"
-        and "lost each time" in error
-        and len(run.faults) >= scheduler.MAX_STRIKES
-    ):
+    if result["status"] == "crashed" and "lost each time" in error and len(run.faults) >= retry.ATTEMPTS:
         return "it was struck four times"
     return None
 

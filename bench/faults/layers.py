@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from tlpool.process.watchdog import Descendants
+from tlpool.process.tree import Descendants
 
 CALLER, ACTOR, WORKER, RAY = "caller", "actor", "worker", "Ray's own"
 WARM, MODULE, JOB = "warm parent", "module parent", "job child"

@@ -15,8 +15,9 @@ import psutil
 import pytest
 
 from tests.support import processes
-from tlpool.process import capacity, framing, limits, system, watchdog
-from tlpool.process.children import Children, RetryableError
+from tlpool.core.retry import RetryableError
+from tlpool.process import capacity, framing, limits, scratch, system, tree, watchdog
+from tlpool.process.children import Children
 from tlpool.worker.disk_space import DiskSpace
 
 MIB = 1 << 20
@@ -30,7 +31,7 @@ def run_tool(folder, *command):
 
 
 @pytest.mark.parametrize("size", [0, 2, 100, 5000])
-def test_a_compilers_output_that_is_cut_short_is_a_error(tmp_path, size):
+def test_a_compilers_output_that_is_cut_short_is_retryable(tmp_path, size):
     with pytest.raises(RetryableError, match="cut short"):
         run_tool(tmp_path, "sh", "-c", f'head -c {size} /bin/sh > "$1"', "-o", tmp_path / "out")
     assert run_tool(tmp_path, "sh", "-c", 'cat /bin/sh > "$1"', "-o", tmp_path / "out") == (True, "")
@@ -62,16 +63,16 @@ def test_when_the_node_runs_out_of_memory_only_the_largest_job_is_killed_and_not
         for child in (small, middling, large):
             guard.guard(child.pid)
         guard.look()
-        assert guard.verdict(large.pid) is None
+        assert guard.kill_reason(large.pid) is None
         free[0] = 10 * MIB
         guard.look()
         assert large.wait(60) == -signal.SIGKILL
-        assert not guard.verdict(large.pid).own_fault
-        assert (guard.verdict(middling.pid), middling.poll()) == (None, None)
+        assert not guard.kill_reason(large.pid).own_fault
+        assert (guard.kill_reason(middling.pid), middling.poll()) == (None, None)
         guard.look()
         assert middling.wait(60) == -signal.SIGKILL
         guard.look()
-        assert (guard.verdict(small.pid), small.poll()) == (None, None)
+        assert (guard.kill_reason(small.pid), small.poll()) == (None, None)
 
 
 def test_an_answer_past_the_limit_is_refused_unread():
@@ -126,11 +127,11 @@ def test_a_disk_that_fills_again_much_later_is_waited_for_anew(tmp_path, monkeyp
 
 def test_scratch_that_nobody_holds_is_cleared_even_if_its_worker_never_started(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    (held, lock), (dropped, dropped_lock), (ours, our_lock) = (system.new_scratch() for _ in range(3))
+    (held, lock), (dropped, dropped_lock), (ours, our_lock) = (scratch.new_scratch() for _ in range(3))
     dropped_lock.close()
     (tmp_path / f"{dropped.name}-lockless" / "half-removed").mkdir(parents=True)
     (of_another_machine := tmp_path / "tlpool-worker-0000000g-scratch").mkdir()
-    with lock, our_lock, system.owning(ours):
+    with lock, our_lock, scratch.owning(ours):
         assert set(tmp_path.iterdir()) == {held, ours, of_another_machine}
 
 
@@ -146,23 +147,33 @@ def test_a_new_scratch_whose_lock_was_replaced_while_it_waited_is_given_up(tmp_p
         flock(lock, kind)
 
     monkeypatch.setattr(fcntl, "flock", after_two_rivals)
-    (first, first_lock), (second, second_lock) = system.new_scratch(), system.new_scratch()
-    with first_lock, second_lock, system.owning(second):
+    (first, first_lock), (second, second_lock) = scratch.new_scratch(), scratch.new_scratch()
+    with first_lock, second_lock, scratch.owning(second):
         assert set(tmp_path.iterdir()) == {first, second}
 
 
 def test_remains_are_found_by_mark_and_ancestry_and_another_workers_are_spared(tmp_path):
     def start(mark):
         command = ["sh", "-c", "env -i setsid sh -c 'echo $$; exec sleep 60' & wait"]
-        return subprocess.Popen(command, env={**os.environ, system.MARK: mark}, stdout=subprocess.PIPE)
+        return subprocess.Popen(command, env={**os.environ, tree.MARK: mark}, stdout=subprocess.PIPE)
 
     ours, theirs = tmp_path / f"{os.getpid()}", tmp_path / f"{os.getpid()}0"
     with start(ours.name) as marked, start(theirs.name) as other:
         _, spared = (psutil.Process(int(shell.stdout.readline())) for shell in (marked, other))
-        system.kill_remains(ours)
+        tree.end(lambda: tree.remains(ours))
         marked.communicate(timeout=30)  # the unmarked sleep holds the pipe too
         assert other.poll() is None and spared.status() != psutil.STATUS_ZOMBIE
-        system.kill_remains(theirs)
+        tree.end(lambda: tree.remains(theirs))
+
+
+def test_a_tree_that_keeps_forking_is_ended(tmp_path):
+    command = ["sh", "-c", "echo; while :; do setsid sleep 60 & done"]
+    env = {**os.environ, tree.MARK: tmp_path.name}
+    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE) as shell:
+        shell.stdout.readline()
+        processes.until(lambda: len(tree.remains(tmp_path)) > 5)
+        tree.end(lambda: tree.remains(tmp_path))
+        assert shell.communicate(timeout=30)[0] == b""  # each of them held the pipe
 
 
 def test_a_frozen_worker_ends_when_its_owner_is_killed(tmp_path):
@@ -187,6 +198,6 @@ def test_a_frozen_worker_ends_when_its_owner_is_killed(tmp_path):
 def test_a_tmpdir_that_the_compilers_cannot_use_is_passed_over(tmp_path, monkeypatch, name):
     (tmp_path / name).mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / name))
-    scratch, lock = system.new_scratch()
-    with lock, system.owning(scratch):
-        assert str(scratch.parent) == (str(tmp_path / name) if name == "it's é" else "/tmp")
+    folder, lock = scratch.new_scratch()
+    with lock, scratch.owning(folder):
+        assert str(folder.parent) == (str(tmp_path / name) if name == "it's é" else "/tmp")

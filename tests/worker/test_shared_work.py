@@ -32,9 +32,7 @@ def test_the_id_of_a_child_that_has_ended_is_never_signalled(tmp_path, monkeypat
     signalled = []
 
     async def close_late():
-        python = ForkedProcess.start_warm_parent(
-            Children(), tmp_path, {"PYTHONHOME": "/absent"}
-        )  # it ends at once
+        python = ForkedProcess.start("this", int, Children(), tmp_path, {})  # it ends at once
         while python.alive:
             await asyncio.sleep(0.01)
         await asyncio.sleep(0.01)

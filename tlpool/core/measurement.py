@@ -20,7 +20,8 @@ _PASSING = re.compile(
     r"out[ _]of[ _]memory|MemoryError|MemoryAllocation|ALLOC(ATION)?_FAILED|bad_alloc|allocate memory"
     r"|No space left|quota exceeded|Too many open files|temporarily unavailable|start new thread"
     r"|Stale file handle|Input/output error|busy or unavailable|uncorrectable (ECC|NVLink)|ECC_?UNCORRECTABLE"
-    r"|(was killed:|died of) (Killed|Terminated|Hangup|Interrupt)|lost each time",
+    r"|(was killed:|died of) (Killed|Terminated|Hangup|Interrupt)|lost each time"
+    r"|perhaps for lack of memory|parent process died",
     re.IGNORECASE,
 )
 

@@ -125,7 +125,7 @@ class Build(Message, frozen=True):
     priority: int
     timeout: float
     call: Call  # run again only if the request was made under a callback
-    request: Request
+    request: Request  # without its TIR, if this worker made it
     parked: int | None = None  # the elaboration whose child waits to lower this request
 
 
@@ -173,6 +173,7 @@ class Lost(Message, frozen=True):
 
     id: int
     reason: str
+    blame: bool = True  # whether it counts among the task's attempts
 
 
 class Elaborated(Message, frozen=True):

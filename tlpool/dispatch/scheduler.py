@@ -10,13 +10,11 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
+from tlpool.core import retry
+
 # Per core: tasks that a worker has yet to get through, and all its tasks with those waiting.
 WINDOW = 3
 CAPACITY = 96
-# A task that was lost this often is a suspect: with each further loss it shares a worker with half as
-# many tasks. The innocent so get through side by side, and the guilty ends up alone, where a loss is its own.
-SUSPECT = 2
-MAX_STRIKES = 4  # those past SUSPECT count only when it ran alone
 
 
 @dataclass(frozen=True)
@@ -229,12 +227,18 @@ class Scheduler:
         return queue[0] if queue else None
 
     def _strike(self, task: _Task, reason: str, strikes: float, crowd: int) -> None:
+        """With each loss a suspect shares a worker with half as many tasks.
+
+        The innocent so get through side by side, and the guilty ends up alone, where a loss is its own.
+        """
         self._unassign(task)
-        task.strikes = min(task.strikes + strikes, MAX_STRIKES if task.limit == 1 else SUSPECT)
-        if task.strikes >= MAX_STRIKES:
+        task.strikes = min(
+            task.strikes + strikes, retry.ATTEMPTS if task.limit == 1 else retry.BELIEVED_AFTER
+        )
+        if task.strikes >= retry.ATTEMPTS:
             self._decisions.append(GiveUp(task.id, task.key, reason))
             return
-        if strikes and task.strikes >= SUSPECT:
+        if strikes and task.strikes >= retry.BELIEVED_AFTER:
             task.limit = math.ceil(crowd / 2)
         self._enqueue(task)
 

@@ -9,7 +9,6 @@ from tlpool.core.gpus import Profile
 from tlpool.process import framing
 
 EVENT = framing.Decoder(messages.Event)
-MAX_FALSE_STARTS = 4
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 
 from tlpool.adapter import toolchain
 from tlpool.cache.store import Cache
-from tlpool.core import messages
+from tlpool.core import messages, retry
 from tlpool.core.gpus import Profile
 from tlpool.fleet.interface import (
     EVENT,
-    MAX_FALSE_STARTS,
     FleetEvent,
     NoEligibleNode,
     WorkerLeft,
@@ -85,7 +84,7 @@ class LocalFleet:
                 self._run_worker(f"local-{generation}")
             except (WorkerGone, OSError) as gone:
                 false_starts = 0 if self._ready else false_starts + 1
-                if false_starts == MAX_FALSE_STARTS:
+                if false_starts == retry.ATTEMPTS:
                     self._fault = f"The worker cannot start: {gone}."
                 reason = str(gone)
             except Exception as error:  # or the jobs would wait for ever

@@ -12,7 +12,7 @@ from typing import NoReturn
 import psutil
 
 from tlpool.errors import SetupError
-from tlpool.process import system
+from tlpool.process import system, tree
 from tlpool.process.session import Journal, Notice
 
 _FORWARDED = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}
@@ -96,14 +96,11 @@ class _SignalProbe:
 
 
 def _end_all(program: subprocess.Popen[bytes]) -> None:
-    root = psutil.Process(program.pid)
-    others = root.children(recursive=True)
-    for process in (root, *others):
-        with contextlib.suppress(psutil.Error):
-            process.terminate()
-    with contextlib.suppress(subprocess.TimeoutExpired):
-        program.wait(_GRACE_SECONDS)
-    for process in (root, *others):
-        with contextlib.suppress(psutil.Error):
-            process.kill()
+    family = [root := psutil.Process(program.pid), *root.children(recursive=True)]
+
+    def alive() -> list[int]:
+        program.poll()
+        return [process.pid for process in family if process.is_running()]
+
+    tree.end(alive, _GRACE_SECONDS)
     program.wait()

@@ -8,19 +8,19 @@ import shutil
 import signal
 import socket
 import sys
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from tlpool.cache import entries
-from tlpool.process import framing, limits, system
+from tlpool.core.retry import RetryableError
+from tlpool.process import framing, limits, system, tree
+from tlpool.process.fork_server import Failed
 from tlpool.process.output import Output
 from tlpool.process.watchdog import KillReason, Watchdog
 from tlpool.results import Status
-from tlpool.worker import steps
 
 MAX_ANSWER_BYTES = 1 << 30
-_ANSWER = framing.Decoder(steps.Reply)
 _KILLED = re.compile(r"Killed( signal|$)|signal 9", re.M)  # what a compiler says of its own child
 
 
@@ -30,10 +30,6 @@ class TaskFailure(Exception):
     def __init__(self, status: Status, error: str, rejected: bool = False) -> None:
         super().__init__(error)
         self.status, self.error, self.rejected = status, error, rejected
-
-
-class RetryableError(Exception):
-    """A process was lost, and the task may not be to blame."""
 
 
 class OverLimit(TaskFailure, RetryableError):
@@ -72,8 +68,8 @@ class ProcessGroup:
         return self._watchdog.kill_reason(self._pid) if self._pid else self._kill_reason
 
     def end(self) -> None:
-        if self._pid:
-            system.kill(-self._pid)
+        if pid := self._pid:
+            tree.end(lambda: [pid])
             self._kill_reason = self.kill_reason
             self._watchdog.release(self._pid)
             self._pid = None
@@ -107,17 +103,16 @@ class Children:
         with contextlib.closing(Output()) as output:
             pid, exited = self.spawn(command, tool_env(folder), output)
             self.watchdog.guard(pid)
+            group = ProcessGroup(pid, exited, self.watchdog)
             try:
                 async with asyncio.timeout(timeout):
                     code = await asyncio.shield(exited)
             finally:
-                system.kill(-pid)
-                kill_reason = self.watchdog.kill_reason(pid)
-                self.watchdog.release(pid)
+                group.end()
             text = output.take()
         name = Path(command[0]).name
-        if kill_reason:
-            raise _kill_error(kill_reason, f"the compiler {name}")
+        if group.kill_reason:
+            raise _kill_error(group.kill_reason, f"the compiler {name}")
         if code in (-signal.SIGKILL, 128 + signal.SIGKILL) or (code and _KILLED.search(text)):
             raise RetryableError(f"{name} was killed, perhaps for lack of memory")
         if code and "No space left on device" in text:
@@ -127,24 +122,21 @@ class Children:
         return code == 0, text
 
     def kill_orphans(self) -> None:
-        self._kill_children(spare=self._exits)
+        def orphans() -> list[int]:
+            seen = self.watchdog.descendants.scan()
+            return [pid for pid in seen if seen[pid].parent == os.getpid() and pid not in self._exits]
+
+        tree.end(orphans)
 
     def kill_all(self) -> None:
-        # The warm parent goes last: should this process be killed meanwhile, that one ends the rest.
-        for pid in reversed(self.watchdog.descendants()):
-            if pid not in self._exits:
-                system.kill(pid)
-        while self._kill_children(spare=()):  # each round adopts the next generation
-            with contextlib.suppress(ChildProcessError):
+        """Returns once they are gone."""
+        scan = self.watchdog.descendants.scan
+        # A fork server goes last: should this process be killed meanwhile, that one ends the rest.
+        tree.end(lambda: [pid for pid in reversed(scan()) if pid not in self._exits])
+        tree.end(scan)
+        with contextlib.suppress(ChildProcessError):
+            while True:
                 os.wait()
-            self._reap()
-
-    def _kill_children(self, spare: Collection[int]) -> bool:
-        pids = [pid for pid in self.watchdog.children() if pid not in spare]
-        for pid in pids:
-            system.kill(-pid)
-            system.kill(pid)
-        return bool(pids)
 
     def _reap(self) -> None:
         with contextlib.suppress(ChildProcessError):
@@ -160,46 +152,43 @@ def _is_cut_short(file: Path) -> bool:
 
 
 class ForkedProcess:
-    """The warm parent, or a process forked from it."""
+    """A fork server or one of its forks, as the supervisor sees it."""
 
-    def __init__(self, channel: socket.socket, output: Output, scratch: Path, watchdog: Watchdog) -> None:
+    def __init__(
+        self, channel: socket.socket, replies: framing.Decoder, scratch: Path, watchdog: Watchdog
+    ) -> None:
         channel.setblocking(False)
-        self.output = output
-        self._channel = channel
+        self.output = Output()
+        self._channel, self._replies = channel, replies
         self._scratch = scratch
         self._watchdog = watchdog
         self._pid: int | None = None
         self.folder = scratch
         self._group: ProcessGroup | None = None
-        self._exited: asyncio.Future[int | None] = asyncio.get_running_loop().create_future()
+        self.exited: asyncio.Future[int | None] = asyncio.get_running_loop().create_future()
         self._streams: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
 
     @classmethod
-    def start_warm_parent(cls, children: Children, scratch: Path, env: Mapping[str, str]) -> "ForkedProcess":
+    def start(
+        cls, program: str, replies: Any, children: Children, scratch: Path, env: Mapping[str, str]
+    ) -> "ForkedProcess":
+        """Start a module that runs a `ForkServer`."""
         ours, theirs = socket.socketpair()
         with theirs:
             theirs.set_inheritable(True)
-            python = cls(ours, Output(), scratch, children.watchdog)
-            command = [
-                sys.executable,
-                "-P",
-                "-u",
-                "-m",
-                "tlpool.worker.forked",
-                str(theirs.fileno()),
-                str(scratch),
-            ]
-            python._pid, python._exited = children.spawn(command, env, python.output)
-            python._group = ProcessGroup(python._pid, python._exited, children.watchdog)
-        return python
+            server = cls(ours, framing.Decoder(replies | Failed), scratch, children.watchdog)
+            command = [sys.executable, "-P", "-u", "-m", program, str(theirs.fileno()), str(scratch)]
+            server._pid, server.exited = children.spawn(command, env, server.output)
+            server._group = ProcessGroup(server._pid, server.exited, children.watchdog)
+        return server
 
     @property
     def alive(self) -> bool:
-        return self._pid is not None and not self._exited.done()
+        return self._pid is not None and not self.exited.done()
 
     async def fork(self) -> "ForkedProcess":
         ours, theirs = socket.socketpair()
-        child = ForkedProcess(ours, Output(), self._scratch, self._watchdog)
+        child = ForkedProcess(ours, self._replies, self._scratch, self._watchdog)
         status, their_status = os.pipe()
         born = child._watch(status)
         try:
@@ -215,7 +204,7 @@ class ForkedProcess:
                 child._pid = await born
             self._watchdog.guard(child._pid)
             child.folder = self._scratch / str(child._pid)
-            child._group = ProcessGroup(child._pid, child._exited, self._watchdog, child.folder)
+            child._group = ProcessGroup(child._pid, child.exited, self._watchdog, child.folder)
             child.folder.mkdir(exist_ok=True)
         except (TimeoutError, EOFError, ConnectionError, BlockingIOError):
             child.close()
@@ -226,7 +215,7 @@ class ForkedProcess:
             raise
         return child
 
-    async def ask(self, step: steps.Step | None, phase: str, timeout: float) -> steps.Reply:
+    async def ask(self, step: object, phase: str, timeout: float) -> Any:
         """Have it do a step. Raises TimeoutError, and leaves the process for `stack` to look at."""
         self._streams = self._streams or await asyncio.open_unix_connection(sock=self._channel)
         reader, writer = self._streams
@@ -236,7 +225,7 @@ class ForkedProcess:
         try:
             async with asyncio.timeout(timeout):
                 # Not the channel alone: a grandchild may hold it open.
-                either: list[asyncio.Future[Any]] = [reading, self._exited]
+                either: list[asyncio.Future[Any]] = [reading, self.exited]
                 await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
                 await asyncio.wait([reading], timeout=0.2)
                 if reading.done() and isinstance(reading.exception(), framing.TooLarge):
@@ -246,12 +235,12 @@ class ForkedProcess:
                         "Split it into several jobs.",
                     )
                 if not reading.done() or reading.exception():
-                    raise self._death(await asyncio.shield(self._exited), phase)
+                    raise self._death(await asyncio.shield(self.exited), phase)
         finally:
             if not reading.cancel():
                 reading.exception()
-        answer: steps.Reply = _ANSWER.decode(reading.result())
-        if isinstance(answer, steps.Failed):
+        answer = self._replies.decode(reading.result())
+        if isinstance(answer, Failed):
             if phase == "lower" and _KILLED.search(f"{answer.error}\n{self.output.peek()}"):
                 raise RetryableError("a compiler was killed, perhaps for lack of memory")
             raise TaskFailure(Status.FAILED, answer.error, rejected=phase == "lower")
@@ -292,7 +281,7 @@ class ForkedProcess:
             if not data:
                 loop.remove_reader(status)
                 os.close(status)
-                self._exited.set_result(numbers[1] if len(numbers) > 1 else None)
+                self.exited.set_result(numbers[1] if len(numbers) > 1 else None)
 
         loop.add_reader(status, read)
         return born

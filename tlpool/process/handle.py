@@ -9,7 +9,7 @@ import sys
 import threading
 from collections.abc import Mapping
 
-from tlpool.process import framing, limits, system
+from tlpool.process import framing, limits, scratch, tree
 
 
 class WorkerGone(Exception):
@@ -22,14 +22,14 @@ class WorkerHandle:
     ) -> None:
         self._channel, theirs = socket.socketpair()
         self._channel.settimeout(limits.silence_seconds())
-        self._scratch, self._lock = system.new_scratch()
+        self._scratch, self._lock = scratch.new_scratch()
         self._closing = threading.Lock()
         path = os.pathsep.join(map(os.path.abspath, sys.path))
         with theirs:
             # Its own session: Ctrl-C is the caller's to handle, and the session's id finds all that is ours.
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", program, str(theirs.fileno()), self._scratch, *arguments],
-                env={**env, "PYTHONPATH": path, system.MARK: self._scratch.name},
+                env={**env, "PYTHONPATH": path, tree.MARK: self._scratch.name},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
@@ -59,7 +59,7 @@ class WorkerHandle:
                 self._process.wait(1.5)
             # Unless it has cleaned up. Where SIGCHLD is ignored, the status of a killed one reads 0 too.
             if self._process.returncode != 0 or self._scratch.exists():
-                system.kill_remains(self._scratch, self._process.pid)
+                tree.end(lambda: tree.remains(self._scratch, self._process.pid))
             self._process.wait()
             self._channel.close()
             shutil.rmtree(self._scratch, ignore_errors=True)

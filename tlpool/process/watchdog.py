@@ -5,24 +5,17 @@ and a cgroup needs rights that few users have.
 """
 
 import contextlib
-import mmap
-import os
 import time
 from collections import defaultdict
 from typing import NamedTuple
 
 import psutil
 
-from tlpool.process import capacity, limits, system
+from tlpool.process import capacity, limits, system, tree
+from tlpool.process.tree import Seen
 
 _GIB = 1 << 30
 _RESERVE = 0.06  # of a node's memory. Ray starts to kill at 0.05
-
-
-class Seen(NamedTuple):
-    parent: int
-    stopped: bool
-    resident: int
 
 
 class KillReason(NamedTuple):
@@ -32,38 +25,9 @@ class KillReason(NamedTuple):
     reason: str
 
 
-class Descendants:
-    """Cheap enough to ask often: a process that is somebody else's is read only once."""
-
-    def __init__(self) -> None:
-        self._foreign: set[int] = set()
-
-    def scan(self) -> dict[int, Seen]:
-        """Parents come before their children."""
-        pids = {int(name) for name in os.listdir("/proc") if name.isdigit()}
-        self._foreign &= pids
-        below: dict[int, dict[int, Seen]] = defaultdict(dict)
-        for pid in pids - self._foreign - {os.getpid()}:
-            with contextlib.suppress(OSError, IndexError), open(f"/proc/{pid}/stat", "rb", 0) as stat:
-                fields = stat.read().rpartition(b")")[2].split()
-                seen = Seen(int(fields[1]), fields[0] == b"T", int(fields[21]) * mmap.PAGESIZE)
-                below[seen.parent][pid] = seen
-        self._foreign.update(_under([0, *(self._foreign & below.keys())], below))
-        return _under([os.getpid()], below)
-
-
-def _under(roots: list[int], below: dict[int, dict[int, Seen]]) -> dict[int, Seen]:
-    found: dict[int, Seen] = {}
-    while roots:
-        children = below.pop(roots.pop(), {})
-        found.update(children)
-        roots += children
-    return found
-
-
 class Watchdog:
     def __init__(self) -> None:
-        self._descendants = Descendants()
+        self.descendants = tree.Descendants()
         self._limit = limits.job_memory()
         self._kill_reasons: dict[int, KillReason | None] = {}  # by the process at the top of a tree
         self._stopped: dict[int, float] = {}
@@ -80,16 +44,8 @@ class Watchdog:
     def release(self, pid: int) -> None:
         self._kill_reasons.pop(pid, None)
 
-    def descendants(self) -> list[int]:
-        """Parents come before their children."""
-        return list(self._descendants.scan())
-
-    def children(self) -> list[int]:
-        """This process's own. Unlike psutil, it does not read every process of the machine."""
-        return [pid for pid, seen in self._descendants.scan().items() if seen.parent == os.getpid()]
-
     def look(self) -> None:
-        seen = self._descendants.scan()
+        seen = self.descendants.scan()
         tops: dict[int, int] = {}
         trees: dict[int, list[int]] = defaultdict(list)
         for pid, process in seen.items():
@@ -100,7 +56,7 @@ class Watchdog:
         # The resident size counts what a fork shares with its parent, so it is only an upper bound.
         least = min(self._limit, capacity.MEMORY_PER_CORE)
         self._weigh(
-            [tree for tree in trees.values() if sum(seen[pid].resident for pid in tree) > least], seen
+            [pids for pids in trees.values() if sum(seen[pid].resident for pid in pids) > least], seen
         )
 
     def _frozen(self, seen: dict[int, Seen]) -> list[int]:
@@ -111,30 +67,29 @@ class Watchdog:
         return [pid for pid, seconds in self._stopped.items() if seconds > limits.silence_seconds() / 2]
 
     def _weigh(self, trees: list[list[int]], seen: dict[int, Seen]) -> None:
-        trees = [tree for tree in trees if tree[0] in self._kill_reasons]
+        trees = [pids for pids in trees if pids[0] in self._kill_reasons]
         if not trees:
             return
         total, available = capacity.memory()
         # Pressure is judged again only when the last victim's memory has come back.
-        pressed = available < total * _RESERVE and not any(self._kill_reasons[tree[0]] for tree in trees)
+        pressed = available < total * _RESERVE and not any(self._kill_reasons[pids[0]] for pids in trees)
         bound = min(self._limit, max(available, capacity.MEMORY_PER_CORE)) if pressed else self._limit
-        large = [tree for tree in trees if sum(seen[pid].resident for pid in tree) > bound]
-        for size, tree in sorted(((sum(map(_share, tree)), tree) for tree in large), reverse=True):
+        large = [pids for pids in trees if sum(seen[pid].resident for pid in pids) > bound]
+        for size, pids in sorted(((sum(map(_share, pids)), pids) for pids in large), reverse=True):
             if size > self._limit:
                 self._kill(
-                    tree, KillReason(True, f"passed a job's memory limit of {self._limit / _GIB:.3g} GiB")
+                    pids, KillReason(True, f"passed a job's memory limit of {self._limit / _GIB:.3g} GiB")
                 )
             elif size > bound and pressed:
                 self._kill(
-                    tree, KillReason(False, f"held {size / _GIB:.3g} GiB as its node ran out of memory")
+                    pids, KillReason(False, f"held {size / _GIB:.3g} GiB as its node ran out of memory")
                 )
             pressed = False
 
-    def _kill(self, tree: list[int], kill_reason: KillReason) -> None:
-        if tree[0] in self._kill_reasons:
-            self._kill_reasons[tree[0]] = self._kill_reasons[tree[0]] or kill_reason
-        for pid in tree:
-            system.kill(pid)
+    def _kill(self, pids: list[int], kill_reason: KillReason) -> None:
+        if pids[0] in self._kill_reasons:
+            self._kill_reasons[pids[0]] = self._kill_reasons[pids[0]] or kill_reason
+        tree.end(lambda: pids)
 
 
 def _share(pid: int) -> int:

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from tlpool.cache.store import Cache
+from tlpool.core import retry
 from tlpool.core.gpus import Profile
 from tlpool.core.measurement import (
     Candidate,
@@ -32,7 +33,6 @@ from tlpool.tune.spec import TuneSpec
 from tlpool.wording import counted, tally
 
 LAUNCHES = 20
-MAX_SETUP_FAILURES = 2  # alike and in a row, after which the round tries no other kernel with those inputs
 _NAMED = 5  # configs in a note
 
 
@@ -126,7 +126,7 @@ class Case:
                 f"{counted(len(trials), 'config')} could not be measured, and may be faster: "
                 f"{_named(trials)}. {headline(trials[0].error).rstrip('.')}. Run it again to go on."
             )
-        if len(self._final_setup_failures) >= MAX_SETUP_FAILURES:
+        if len(self._final_setup_failures) >= retry.BELIEVED_AFTER:
             cause = headline(self._final_setup_failures[-1].error).rstrip(".")
             gaps.append(f"The final could not be held. {cause}. Run it again to go on.")
         return gaps
@@ -199,7 +199,10 @@ class Case:
     def _measure(self, key: str, params: object, runner: GpuRunner) -> GpuReply | SetupFailure:
         """On a GPU's thread."""
         setup_failures = self._setup_failures.setdefault(params, [])
-        if len(last := setup_failures[-MAX_SETUP_FAILURES:]) == MAX_SETUP_FAILURES and len(set(last)) == 1:
+        if (
+            len(last := setup_failures[-retry.BELIEVED_AFTER :]) == retry.BELIEVED_AFTER
+            and len(set(last)) == 1
+        ):
             self._skipped.add(key)
             error = (
                 f"{last[0].error}\nThis config was skipped, since {len(last)} before it failed in this way."
@@ -263,7 +266,7 @@ class Case:
         else:
             self._saved.write({key: as_measurement(failure)})
             self.ranking.record(key, as_measurement(failure))
-        if len(self._final_setup_failures) < MAX_SETUP_FAILURES:
+        if len(self._final_setup_failures) < retry.BELIEVED_AFTER:
             self._hold_final()
         else:
             self.done = True

@@ -9,13 +9,12 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from tlpool.core import retry
 from tlpool.core.gpus import Profile
 from tlpool.core.measurement import Card
 from tlpool.fleet.gpu_connection import is_of_type
 from tlpool.process.handle import WorkerGone
 from tlpool.tune.gpu_runner import GpuRunner
-
-MAX_LOSSES = 2  # of a GPU under one task, or of one GPU in a row
 
 log = logging.getLogger("tlpool")
 
@@ -81,7 +80,7 @@ class GpuPool:
 
     def _serve(self, runner: GpuRunner) -> None:
         losses, reason = 0, ""
-        while losses < MAX_LOSSES and not self._closed:
+        while losses < retry.BELIEVED_AFTER and not self._closed:
             task = None
             try:
                 if objection := self._objection(runner.open()):
@@ -102,7 +101,7 @@ class GpuPool:
 
     def _give_up(self, task: _GpuTask, reason: str) -> bool:
         task.losses += 1
-        if task.losses < MAX_LOSSES:
+        if task.losses < retry.BELIEVED_AFTER:
             self._tasks.put(task)
             return False
         self._post(partial(task.then, task.if_lost(f"Its GPU was lost each time that it ran: {reason}.")))

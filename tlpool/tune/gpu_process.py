@@ -1,27 +1,25 @@
 """The GPU process: it takes steps from its supervisor until one goes wrong."""
 
-import faulthandler
+import functools
+import gc
 import os
 import select
-import signal
-import socket
-from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING
 
 from tlpool.adapter import environment
 from tlpool.adapter.user_code import module_state
 from tlpool.adapter.user_code.tracebacks import explain
 from tlpool.core import measurement
-from tlpool.core.messages import Call, Code, Origin
-from tlpool.process import framing
+from tlpool.core.messages import Call, Code, Heartbeat, Origin
+from tlpool.process import fork_server
 from tlpool.results import TrialStatus
 from tlpool.worker import imports
 
 if TYPE_CHECKING:
     from tlpool.adapter.benchmark.measure import Bench
 
-_STEP = framing.Decoder(measurement.GpuStep)
+PRELOAD = "TLPOOL_GPU_PRELOAD"  # whether the fork server imports TileLang for its forks
 _IDLE_SECONDS = 1  # longer than a sweep waits for a kernel that is cached
 
 
@@ -45,31 +43,35 @@ class _Modules:
         return self._imported.get((origin.module, origin.file))
 
 
-def serve(channel: socket.socket, scratch: Path) -> NoReturn:
+def _preload() -> Heartbeat:
+    if os.environ.pop(PRELOAD):
+        gc.disable()
+        from tlpool.adapter.benchmark import measure
+
+        gc.freeze()
+        gc.enable()
+        if not measure.can_fork():
+            raise RuntimeError("An import has started the CUDA driver, which a fork cannot use.")
+    return Heartbeat()
+
+
+def _measure(server: fork_server.ForkServer, begin: measurement.Begin) -> None:
     bench: Bench | None = None
     modules = _Modules()
     try:
         from tlpool.adapter.benchmark import measure
 
-        # TVM's handler takes seconds over its backtrace, which would turn a crash into a timeout.
-        signal.signal(signal.SIGSEGV, signal.SIG_DFL)
-        faulthandler.enable()
+        fork_server.report_crashes()
+        starting = measure.Bench(begin.context, server.folder, modules.of)
+        server.answer(starting.card())
+        bench = starting
         while True:
-            answer: measurement.GpuReply
-            step = _STEP.decode(framing.receive(channel))
-            if isinstance(step, measurement.Begin):
-                starting = measure.Bench(step.context, scratch, modules.of)
-                answer, bench = starting.card(), starting
-            else:
-                assert bench is not None
-                answer = _take(step, bench, modules)
-            channel.sendall(framing.frame(framing.encode(answer)))
-            if not select.select([channel], [], [], _IDLE_SECONDS)[0]:
+            if not select.select([server.channel], [], [], _IDLE_SECONDS)[0]:
                 bench.rehearse()
+            server.answer(_take(server.next_step(), bench, modules))
     except BaseException as error:
         status = TrialStatus.FAILED if bench is None or bench.is_alive() else TrialStatus.CRASHED
-        channel.sendall(framing.frame(framing.encode(measurement.Fault(status, explain(error)))))
-    os._exit(0)
+        server.answer(measurement.Fault(status, explain(error)))
 
 
 def _take(
@@ -87,3 +89,8 @@ def _take(
             return bench.run(step)
         case measurement.Export():
             return bench.export(step)
+
+
+if __name__ == "__main__":
+    _server = fork_server.ForkServer(measurement.GpuStep, explain)
+    _server.main(_preload, functools.partial(_measure, _server))

@@ -11,10 +11,10 @@ from tlpool.core.measurement import Card, Fault, GpuReply, Launch, Load, Measure
 from tlpool.core.messages import Context, Heartbeat
 from tlpool.fleet.gpu_connection import GpuConnection
 from tlpool.process import framing
+from tlpool.process.fork_server import START_SECONDS
 from tlpool.process.handle import WorkerGone
 from tlpool.results import TrialStatus, headline
 
-START_SECONDS = 600
 FINAL_ROUNDS = 8
 FINAL_LAUNCHES = 12
 

@@ -1,44 +1,39 @@
 """The worker's program: it takes commands until its owner hangs up or dies, then leaves nothing."""
 
 import asyncio
-import contextlib
 import itertools
-import os
-import resource
-import socket
-import sys
 import time
 import traceback
-from pathlib import Path
 
 from msgspec.structs import replace
 
 from tlpool.cache import entries
-from tlpool.core import messages
-from tlpool.core.messages import Build, Built, Elaborate, Elaborated, Event, Lost, Outcome
-from tlpool.process import framing, system
-from tlpool.process.children import Children, RetryableError, TaskFailure
+from tlpool.core import messages, retry
+from tlpool.core.messages import Build, Built, Elaborate, Elaborated, Lost, Outcome
+from tlpool.core.request import Request
+from tlpool.core.retry import RetryableError
+from tlpool.process import framing
+from tlpool.process.children import TaskFailure
+from tlpool.process.supervisor import Supervisor, main
 from tlpool.results import Status, headline
 from tlpool.worker.disk_space import DiskSpace
 from tlpool.worker.tasks import Tasks
 
 _COMMAND = framing.Decoder(messages.Command)
 _LOOK_SECONDS = 0.1  # a job can take some hundreds of megabytes in that time
-_DISK_PAUSES = (1, 2, 4)  # a disk that others fill is full on and off
-_SELF_TEST_ATTEMPTS = 3
+_KEPT_TIR_BYTES = 32 << 20
 _SELF_TEST_SECONDS = 300
 _SELF_TEST_PRIORITY = 1 << 62
 
 
 class Worker:
-    def __init__(
-        self, start: messages.Start, children: Children, scratch: Path, writer: asyncio.StreamWriter
-    ) -> None:
-        self._writer = writer
-        self._children = children
-        self._disk = DiskSpace(scratch)
+    def __init__(self, start: messages.Start, supervisor: Supervisor) -> None:
+        self._tell = supervisor.tell
+        self._watchdog = supervisor.children.watchdog
+        self._disk = DiskSpace(supervisor.scratch)
         self._self_test_call = start.self_test
-        self._tasks = Tasks(start, children, scratch, self._tell)
+        self._tasks = Tasks(start, supervisor.children, supervisor.scratch, self._tell)
+        self._made: dict[str, Request] = {}  # the latest requests, which the pool need not send back
         self._running: dict[int, asyncio.Task[None]] = {}
         self._self_test_ids = itertools.count(1 << 62)
         self._trying = asyncio.Lock()
@@ -61,39 +56,41 @@ class Worker:
                 task.add_done_callback(lambda _: self._forget(command, task))
 
     async def start(self) -> None:
-        try:
+        for attempt in range(1, retry.BELIEVED_AFTER + 1):  # the disk may have been full, or a helper killed
             try:
                 await self._tasks.parents.warm()
-            except TaskFailure:  # once more: the disk may have been full, or a helper killed
+                break
+            except TaskFailure as failure:
+                if attempt == retry.BELIEVED_AFTER:
+                    advice = "" if self._disk.look() else f"\n{self._disk.advice}"
+                    return self._tell(messages.Broken(failure.error + advice))
                 await self._disk.wait()
-                await self._tasks.parents.warm()
-        except TaskFailure as failure:
-            advice = "" if self._disk.look() else f"\n{self._disk.advice}"
-            self._tell(messages.Broken(failure.error + advice))
-            return
         self._tell(messages.Ready())
         if stub := self._tasks.parents.stub:
             self._tasks.builder.precompile(stub)
         if self._self_test_call and await self._is_sound():
             self._tell(messages.Passed())
 
-    async def watch(self, owner: int) -> None:
-        # The channel may outlive the owner, in a process that the owner forked.
-        while os.getppid() == owner:
+    async def watch(self) -> None:
+        while True:
             self._tell(messages.Heartbeat())
-            self._children.kill_orphans()
             if not self._running:
                 self._tasks.parents.forget_failures()
             beat = time.monotonic() + 1
             while time.monotonic() < beat:
-                self._children.watchdog.look()
+                self._watchdog.look()
                 self._disk.look()
                 await asyncio.sleep(_LOOK_SECONDS if self._running else 1)
-        raise EOFError
 
     async def _do(self, command: Elaborate | Build) -> None:
+        if isinstance(command, Build) and not command.request.tir:
+            if not (made := self._made.pop(command.request.key, None)):
+                return self._tell(Lost(command.id, "the worker no longer holds the request", blame=False))
+            command = replace(command, request=replace(command.request, tir=made.tir, script=made.script))
         try:
             event = await self._with_disk_space(command)
+            if isinstance(event, Elaborated):
+                self._keep(event)
             # A node that cannot build fails fastest, and so would drain the queue.
             doubtful = _error(event) and not (isinstance(event, Elaborated) and self._disk.look())
             if not doubtful or await self._is_sound():
@@ -106,7 +103,7 @@ class Worker:
     ) -> Elaborated | Built | Lost:
         """Do a task, and again if it failed for lack of disk space."""
         note = ""
-        for pause in (*_DISK_PAUSES, None):
+        for pause in (*retry.DISK_PAUSES, None):
             began = time.monotonic()
             event = await self._attempt(command, reuse)
             error = _error(event)
@@ -146,6 +143,13 @@ class Worker:
                     return Lost(command.id, f"{name} was cut short")
         return built
 
+    def _keep(self, event: Elaborated) -> None:
+        self._made |= {asked.request.key: asked.request for asked in event.asked if asked.request}
+        size = sum(len(request.tir) + len(request.script) for request in self._made.values())
+        while size > _KEPT_TIR_BYTES:
+            oldest = self._made.pop(next(iter(self._made)))
+            size -= len(oldest.tir) + len(oldest.script)
+
     def _forget(self, command: Elaborate | Build, task: "asyncio.Task[None]") -> None:
         if self._running.get(command.id) is task:
             del self._running[command.id]
@@ -164,7 +168,7 @@ class Worker:
     async def _self_test(self, call: messages.Call) -> bool:
         async with self._trying:
             self._next_self_test = None
-            for _ in range(_SELF_TEST_ATTEMPTS):
+            for _ in range(retry.ATTEMPTS):
                 event = await self._build_self_test(call)
                 if not isinstance(event, Lost):
                     break
@@ -184,52 +188,20 @@ class Worker:
         command = Build(number, _SELF_TEST_PRIORITY, _SELF_TEST_SECONDS, call, request, parked=number)
         return await self._with_disk_space(command, reuse=False)
 
-    def _tell(self, event: Event) -> None:
-        if not self._writer.is_closing():
-            self._writer.write(framing.frame(framing.encode(event)))
-
 
 def _error(event: Elaborated | Built | Lost) -> str | None:
     return event.reason if isinstance(event, Lost) else event.outcome.error
 
 
-async def _serve(channel: socket.socket, scratch: Path, owner: int) -> None:
-    children = Children()
-    reader, writer = await asyncio.open_unix_connection(sock=channel)
-    try:
-        with system.owning(scratch):
-            try:
-                start = _COMMAND.decode(await framing.receive_async(reader))
-                assert isinstance(start, messages.Start)
-                worker = Worker(start, children, scratch, writer)
+async def _serve(supervisor: Supervisor) -> None:
+    worker = Worker(_COMMAND.decode(await supervisor.receive()), supervisor)
 
-                async def listen() -> None:
-                    while True:
-                        worker.take(_COMMAND.decode(await framing.receive_async(reader)))
+    async def listen() -> None:
+        while True:
+            worker.take(_COMMAND.decode(await supervisor.receive()))
 
-                await asyncio.gather(listen(), worker.start(), worker.watch(owner))
-            finally:
-                children.kill_all()
-    except (EOFError, RetryableError):
-        pass
-    except BaseException:
-        traceback.print_exc()
-    os._exit(0)  # the tasks' own clean-up has nothing left to do
-
-
-def main() -> None:
-    owner = os.getppid()
-    system.wake_when_orphaned()
-    system.reset_signals()
-    system.adopt_orphans()
-    with contextlib.suppress(ValueError, OSError):  # each child takes several descriptors
-        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 65536), most))
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a crashed job would leave half a gigabyte
-    channel = socket.socket(fileno=int(sys.argv[1]))
-    channel.set_inheritable(False)
-    asyncio.run(_serve(channel, Path(sys.argv[2]), owner))
+    await asyncio.gather(listen(), worker.start(), worker.watch())
 
 
 if __name__ == "__main__":
-    main()
+    main(_serve)

@@ -11,15 +11,17 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from tlpool.core.messages import Call, Code, KernelRequest
+from tlpool.core.retry import RetryableError
 from tlpool.core.user_files import stamp
 from tlpool.nvcc.host import HostBuild
 from tlpool.process import framing
-from tlpool.process.children import Children, ForkedProcess, RetryableError, TaskFailure
+from tlpool.process.children import Children, ForkedProcess, TaskFailure
+from tlpool.process.fork_server import START_SECONDS
 from tlpool.results import Status
 from tlpool.worker import imports, steps
 from tlpool.worker.cores import Meter, Stage
 
-START_SECONDS = 600  # a first import from a network file system can take minutes
+_REPLY = steps.Started | steps.Imported | steps.JobEnded | steps.Lowered
 SLOW_IMPORT_SECONDS = 2
 SPARE_PARENTS = 8
 
@@ -128,7 +130,7 @@ class Parents:
         env.setdefault(
             "GLIBC_TUNABLES", "glibc.malloc.tcache_count=4096"
         )  # lowering is many small allocations
-        python = ForkedProcess.start_warm_parent(self._children, self._scratch, env)
+        python = ForkedProcess.start("tlpool.worker.forked", _REPLY, self._children, self._scratch, env)
         try:
             started = await python.ask(None, "start-up", START_SECONDS)
         except BaseException as error:

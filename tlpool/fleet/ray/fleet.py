@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from tlpool.cache.store import Cache, CacheError
-from tlpool.core import messages
+from tlpool.core import messages, retry
 from tlpool.core.gpus import Profile
 from tlpool.errors import SetupError
 from tlpool.fleet import interface, placement, self_test
@@ -23,7 +23,6 @@ from tlpool.process.handle import WorkerGone
 
 TICK_SECONDS = 0.1
 NODES_SECONDS = 1.0
-REPLICA_ATTEMPTS = 3
 RETIRE_SECONDS = 30.0  # an idle actor stops an autoscaler from removing its node
 
 log = logging.getLogger("tlpool")
@@ -108,7 +107,7 @@ class ClusterFleet:
 
     def _replicate_to(self, node: Node, gpu: str, paths: Sequence[str]) -> None:
         """A node that has left needs no replicas. One whose actor was lost gets a new one."""
-        for _ in range(REPLICA_ATTEMPTS):
+        for _ in range(retry.ATTEMPTS):
             with self._lock:
                 if self._closed or node not in self._nodes or node in self._eligibility.dropped:
                     return
@@ -190,7 +189,7 @@ class ClusterFleet:
         reason = worker.ended or (None if alive else "the node left the cluster")
         if reason:
             self._false_starts[node] = 0 if worker.passed else self._false_starts[node] + 1
-            if worker.broken or self._false_starts[node] == interface.MAX_FALSE_STARTS:
+            if worker.broken or self._false_starts[node] == retry.ATTEMPTS:
                 self._eligibility.drop(node, reason)
             elif worker.started:
                 log.warning(f"The worker on node {node.name} was lost: {reason}. Its jobs will run again.")
