@@ -132,11 +132,11 @@ def gathering(folder: Path, count: int, runs: int, copies: int = 2000) -> None:
             pair = renamed(kernels[pick], key), renamed(binaries[pick], key)
             request = msgspec.structs.replace(known[pick].request, key=key)
             cache.find(pair[0].path)
-            notes.write(cache, msgspec.structs.replace(known[pick], request=request))
+            notes.write(cache, note := msgspec.structs.replace(known[pick], request=request))
             notes.read(cache, key)
             wire = msgspec.msgpack.encode(Built(number, Outcome(Status.BUILT), pair))
             published.append(
-                publishers.submit(publishing.publish, cache, key, msgspec.msgpack.decode(wire, type=Built))
+                publishers.submit(publishing.publish, cache, note, msgspec.msgpack.decode(wire, type=Built))
             )
     rate = len([future.result() for future in published]) / (time.monotonic() - start)
     per_kernel = statistics.mean(sum(seconds.values()) for seconds in sample.details["jobs"])

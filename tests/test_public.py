@@ -41,7 +41,7 @@ SIGNATURES = {
     "Pool": "gpus=None, cache_dir=None, address=None, workers=None, timeout=300.0, *, batch=True, "
     "placement='default', wait=0, replicate=False",
     "Pool.submit": "self, job, gpu=None, timeout=None, priority=0",
-    "Pool.warm": "self, jobs, gpus=None, timeout=None, priority=0",
+    "Pool.warm": "self, jobs, gpus=None, timeout=None, priority=0, *, on_result=None",
     "Pool.tune": "self, job, configs=None, gpu=None, reference=None, *, inputs=None, rtol=None, atol=None, "
     "budget=None, fresh=False, timeout=None, trial_timeout=None",
     "Pool.close": "self, cancel=False",

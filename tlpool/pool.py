@@ -1,9 +1,9 @@
 """The pool, as callers see it."""
 
 import atexit
-import concurrent.futures
 import itertools
 import os
+import queue
 import sys
 import tempfile
 import time
@@ -17,7 +17,7 @@ from tlpool.core import gpus as profiles
 from tlpool.core.gpus import Profile
 from tlpool.dispatch import unbuildable
 from tlpool.dispatch.dispatcher import Dispatcher
-from tlpool.dispatch.executor import Executor, cancel_all, checked_timeout
+from tlpool.dispatch.executor import Executor, JobGroup, cancel_all, checked_timeout
 from tlpool.dispatch.job_state import JobFuture
 from tlpool.errors import SetupError
 from tlpool.fleet.interface import Fleet, FleetEvent
@@ -88,38 +88,48 @@ class Pool:
         self, job: Job, gpu: Gpu | None = None, timeout: float | None = None, priority: int = 0
     ) -> Future[Result]:
         """Start one job. A higher priority goes first. `cancel()` also stops a running job."""
-        (future,) = self._executor.submit_each([job], self._one_type(gpu), timeout, priority)
+        (future,) = self._executor.submit([JobGroup([job], self._one_type(gpu))], timeout, priority)
         return future
 
     def warm(
         self,
-        jobs: Job | Iterable[Job],
+        jobs: Job | Iterable[Job | JobGroup],
         gpus: Gpu | Iterable[Gpu] | None = None,
         timeout: float | None = None,
         priority: int = 0,
+        *,
+        on_result: Callable[[Result], object] | None = None,
     ) -> Report:
-        """Build each job for each GPU type, and wait. Results come by GPU type, then in the jobs' order."""
+        """Build each job for each GPU type, and wait. Results come by GPU type, then in the jobs' order.
+
+        `on_result` is given each result as it comes, in this thread.
+        """
         started = time.monotonic()
         if isinstance(jobs, str) or not isinstance(jobs, Job | Iterable):
             raise not_a_job(jobs)
         listed = [jobs] if isinstance(jobs, Job) else list(itertools.islice(jobs, MAX_JOBS + 1))
-        types = _resolve_all(gpus) or self._gpus
-        check_count(len(listed) * len(types))
+        groups = [each for each in listed if isinstance(each, JobGroup)]  # of sweep files and recordings
+        if loose := [each for each in listed if not isinstance(each, JobGroup)]:
+            groups += [JobGroup(loose, profile) for profile in _resolve_all(gpus) or self._gpus]
+            check_count(sum(len(group.jobs) for group in groups))
         futures: list[JobFuture] = []
+        done: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        tell = on_result or (lambda result: None)
         try:
-            for profile in types:
-                for future in self._executor.submit_each(listed, profile, timeout, priority):
-                    futures.append(future)
-            concurrent.futures.wait(futures, return_when=concurrent.futures.FIRST_EXCEPTION)
-            for future in futures:
-                if future.done():
-                    future.outcome()  # raises a set-up error now, and not after the rest
-            results = [future.outcome() for future in futures]
-            unbuildable.note(self._executor.cache, results)
-            return Report(results, time.monotonic() - started)
-        except BaseException:
-            cancel_all(futures)
+            for future in self._executor.submit(groups, timeout, priority):
+                futures.append(future)
+                future.add_done_callback(done.put)
+            for _ in futures:
+                tell(done.get().outcome())  # raises a set-up error now, and not after the rest
+        except KeyboardInterrupt:
+            while not done.empty():
+                tell(done.get().outcome())
             raise
+        finally:
+            cancel_all(futures)
+        results = [future.outcome() for future in futures]
+        unbuildable.note(self._executor.cache, results)
+        return Report(results, time.monotonic() - started)
 
     def tune(
         self,

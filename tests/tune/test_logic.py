@@ -9,7 +9,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tlpool import Artifact, Job, Pool, Report, SetupError, Status, Trial, Tuned
-from tlpool.adapter import toolchain
 from tlpool.adapter.user_code import fingerprint
 from tlpool.cache.store import Cache
 from tlpool.core import gpus
@@ -266,10 +265,8 @@ def test_one_sweep_at_a_time_reserves_a_card(tmp_path, monkeypatch):
         ({"configs": [{"pass_configs": "fast"}]}, "pass_configs must be"),
         ({"reference": 3}, "reference must be a function"),
         ({"budget": -1}, "budget must be"),
-        ({}, "Tuning needs TileLang 0.1.16"),
     ],
 )
-def test_pool_tune_refuses_what_it_cannot_do(cache, monkeypatch, arguments, words):
+def test_pool_tune_refuses_what_it_cannot_do(cache, arguments, words):
     with Pool("cpu", cache) as pool, pytest.raises(SetupError, match=words):
-        monkeypatch.setattr(toolchain, "version_of", lambda package: "0.1.12")
         pool.tune(Job("kernels:gemm"), **arguments)

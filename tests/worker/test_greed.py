@@ -5,7 +5,6 @@ import pytest
 import tlpool
 from tests.support import stock
 from tlpool import Job
-from tlpool.cache import publishing
 
 pytestmark = pytest.mark.slow
 
@@ -31,11 +30,8 @@ def results(tmp_path_factory):
         patch.setenv("TLPOOL_JOB_MEMORY_GIB", "0.75")
         patch.setenv("TLPOOL_SILENCE_SECONDS", "12")
         with tlpool.Pool("H100", folder / "cache", workers=2, timeout=120) as pool:
-            with patch.context() as cleared:
-                cleared.setattr(publishing, "note_of", lambda *_: None)
-                found = {"cleared": pool.submit(good(20)).result()}
             futures = {name: pool.submit(job) for name, job in jobs.items()}
-            return found | {name: future.result(300) for name, future in futures.items()}
+            return {name: future.result(300) for name, future in futures.items()}
 
 
 @pytest.mark.parametrize(
@@ -64,10 +60,6 @@ def test_gigabytes_of_output_are_dropped_and_counted(results):
 
 def test_the_neighbours_are_built(results):
     assert {results[n].status for n in range(10, 14)} == {"built"}
-
-
-def test_a_job_whose_note_is_gone_fails_and_holds_up_no_other(results):
-    assert "was cleared during the run" in results["cleared"].error
 
 
 def test_a_frozen_job_runs_again(results):

@@ -3,8 +3,6 @@
 import contextlib
 from pathlib import Path
 
-import msgspec
-
 from tlpool.cache import entries, inspection, notes
 from tlpool.cache.store import Cache, CacheError
 from tlpool.core.build_context import BuildContext
@@ -12,7 +10,7 @@ from tlpool.core.messages import Built, Entry
 from tlpool.core.request import Request
 
 
-def publish(cache: Cache, key: str, built: Built) -> Path:
+def publish(cache: Cache, note: notes.Note, built: Built) -> Path:
     """Returns the kernel's entry, which is then in the cache."""
     kernel = None
     for entry in built.entries:
@@ -22,14 +20,13 @@ def publish(cache: Cache, key: str, built: Built) -> Path:
             with contextlib.suppress(CacheError):
                 if built.context.is_plain:
                     cache.publish(entry)
-        elif entry.path.endswith(f"/{key}"):
+        elif entry.path.endswith(f"/{note.request.key}"):
             kernel = cache.publish(inspection.with_context(entry, built.context))
     if kernel is None:
         raise CacheError("TileLang compiled the kernel, but saved no cache entry for it.")
-    if note := note_of(cache, key):
-        publish_aliases(cache, note.request, built.context)
-        with contextlib.suppress(CacheError):
-            notes.write(cache, msgspec.structs.replace(note, usage=built.usage))
+    publish_aliases(cache, note.request, built.context)
+    with contextlib.suppress(CacheError):
+        notes.write(cache, note)
     return kernel
 
 
@@ -37,8 +34,3 @@ def publish_aliases(cache: Cache, request: Request, context: BuildContext) -> No
     for alias in request.alias_entries:
         if not cache.find(alias, context):
             cache.publish(Entry(alias, cache.read(request.entry).files))
-
-
-def note_of(cache: Cache, key: str) -> notes.Note | None:
-    """A note that this pool has written, and that is waited for. None if the cache was cleared."""
-    return cache.retrying(lambda: notes.read(cache, key), bool)

@@ -25,31 +25,29 @@ def warm(
     replicate: options.Replicate = False,
 ) -> None:
     """Build every kernel of the sources into TileLang's cache."""
-    import queue
     import time
 
-    from tlpool.cache.store import Cache, roots_from
     from tlpool.cli import display
     from tlpool.core import gpus
-    from tlpool.dispatch import unbuildable
-    from tlpool.dispatch.job_state import JobFuture
-    from tlpool.pool import Pool, executor_of
+    from tlpool.pool import Pool
     from tlpool.reports import files
-    from tlpool.results import Report
+    from tlpool.results import Report, Result, Status
     from tlpool.sources.job_groups import all_well, losses, read
 
     started = time.monotonic()
     for destination in report or ():
         files.check_destination(destination)
-    work = read(sources, [gpus.resolve(name) for name in gpu or ()])
-
-    futures: list[JobFuture] = []
-    done: queue.SimpleQueue[JobFuture] = queue.SimpleQueue()
+    groups = read(sources, [gpus.resolve(name) for name in gpu or ()])
+    results = {
+        (id(job), group.gpu.name): Result(job=job, gpu=group.gpu.name, status=Status.CANCELLED)
+        for group in groups
+        for job in group.jobs
+    }
     status = 0
     try:
         with (
             Pool(
-                [each.gpu for each in work],
+                [group.gpu for group in groups],
                 cache_dir,
                 address,
                 workers,
@@ -58,20 +56,18 @@ def warm(
                 wait=wait,
                 replicate=replicate,
             ) as pool,
-            display.progress(sum(len(each.jobs) for each in work)) as show,
+            display.progress(len(results)) as show,
         ):
-            for each in work:
-                deadline = each.timeout if timeout is None else timeout
-                for future in executor_of(pool).submit_each(each.jobs, each.gpu, deadline):
-                    futures.append(future)
-                    future.add_done_callback(done.put)  # type: ignore[arg-type]
-            for _ in futures:
-                show(done.get().outcome())
+
+            def note(result: Result) -> None:
+                results[id(result.job), result.gpu] = result
+                show(result)
+
+            pool.warm(groups, timeout=timeout, on_result=note)
     except KeyboardInterrupt:
         status = 130
 
-    result = Report([future.outcome() for future in futures] + losses(work), time.monotonic() - started)
-    unbuildable.note(Cache(roots_from(cache_dir or None)), result.results)
+    result = Report([*results.values(), *losses(groups)], time.monotonic() - started)
     display.summary(result)
     for destination in report or ():
         files.write(result, destination)

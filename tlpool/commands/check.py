@@ -14,9 +14,9 @@ from tlpool.commands import this_machine
 from tlpool.core.recording import Recorded
 from tlpool.dispatch import unbuildable
 from tlpool.dispatch.destination import Destination
+from tlpool.dispatch.executor import JobGroup
 from tlpool.pool import Pool, executor_of, scratch_cache
 from tlpool.results import headline
-from tlpool.sources.job_groups import JobGroup
 
 
 @dataclass(frozen=True)
@@ -122,17 +122,10 @@ def _elaborated(
         Pool([group.gpu for group in groups], scratch, address, workers) as pool,
     ):
         executor = executor_of(pool)
-        executor.dispatcher.skip_builds()
+        executor.dispatcher.access.skips_builds = True
         executor.destination = destination
         asked, seen = Cache([Path(scratch)]), set()
-        futures = [
-            future
-            for group in groups
-            for future in executor.submit_each(
-                group.jobs, group.gpu, group.timeout if timeout is None else timeout
-            )
-        ]
-        for future in futures:
+        for future in list(executor.submit(groups, timeout)):
             result = future.result()
             if not result.ok:
                 yield Checked(str(result.job), result.gpu, None, Finding("failed", (headline(result.error),)))

@@ -5,6 +5,7 @@ import os
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
+from dataclasses import dataclass
 
 from tlpool.adapter import toolchain
 from tlpool.cache.store import Cache
@@ -18,6 +19,16 @@ from tlpool.jobs import Job, not_a_job
 from tlpool.results import Result
 
 _MAX_PRIORITY = 1 << 60
+
+
+@dataclass(frozen=True)
+class JobGroup:
+    """Jobs for one GPU type."""
+
+    jobs: Sequence[Job]
+    gpu: Profile
+    timeout: float | None = None
+    lost: Result | None = None  # a failure that stands for what a damaged recording no longer holds
 
 
 class Executor:
@@ -58,26 +69,30 @@ class Executor:
         snapshots = self._snapshots if self.on_cluster else None
         return Packer(profile, snapshots, self._env, self.destination.variable())
 
-    def submit_each(
-        self, jobs: Iterable[Job], profile: Profile, timeout: float | None, priority: int = 0
+    def submit(
+        self, groups: Iterable[JobGroup], timeout: float | None = None, priority: int = 0
     ) -> Iterator[JobFuture]:
-        timeout = self.timeout if timeout is None else checked_timeout(timeout)
+        """`timeout` overrides the groups' own."""
         if not isinstance(priority, int) or abs(priority) > _MAX_PRIORITY:
             raise SetupError(f"priority must be a whole number, not {priority!r}.")
-        self.admit(profile)
-        packer = self.packer(profile)
         submission = Submission(self.destination)
-        for job in jobs:
-            if not isinstance(job, Job):
-                raise not_a_job(job)
-            call, code = packer.pack(job)
-            future = JobFuture(job, profile.name)
-            with self._lock:
-                self._check_open()
-                self._pending.add(future)
-                future.add_done_callback(self._pending.discard)
-                self.dispatcher.submit(JobState(future, call, code, timeout, priority, submission))
-            yield future
+        for group in groups:
+            seconds = checked_timeout(
+                next(t for t in (timeout, group.timeout, self.timeout) if t is not None)
+            )
+            self.admit(group.gpu)
+            packer = self.packer(group.gpu)
+            for job in group.jobs:
+                if not isinstance(job, Job):
+                    raise not_a_job(job)
+                call, code = packer.pack(job)
+                future = JobFuture(job, group.gpu.name)
+                with self._lock:
+                    self._check_open()
+                    self._pending.add(future)
+                    future.add_done_callback(self._pending.discard)
+                    self.dispatcher.submit(JobState(future, call, code, seconds, priority, submission))
+                yield future
 
     def close(self, cancel: bool) -> None:
         with self._lock:

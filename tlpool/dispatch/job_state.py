@@ -1,9 +1,10 @@
 """What is known of one unfinished job, and the result that it adds up to."""
 
-import functools
 from collections import Counter
+from collections.abc import Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from tlpool.adapter import load
 from tlpool.cache import notes
 from tlpool.cache.store import Cache
 from tlpool.core.build_context import BuildContext
-from tlpool.core.messages import Call, Code, KernelRequest, Outcome
+from tlpool.core.messages import WARNING_MARK, Call, Code, KernelRequest, Outcome
 from tlpool.core.request import Request, Usage
 from tlpool.dispatch.destination import Destination
 from tlpool.errors import JobsFailed
@@ -47,6 +48,8 @@ class KeyOutcome:
     usage: Usage = field(default_factory=Usage)
     rejected: bool = False
     request: Request | None = None  # only if the cache cannot hold its note
+    aliases: tuple[str, ...] = ()
+    compile_remains: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,48 +97,66 @@ class JobState:
     log: str = ""
     seconds: dict[str, float] = field(default_factory=dict)
     spans: tuple[Span, ...] = ()
-    lines: list[_ArtifactRow] = field(default_factory=list)
-    endings: dict[str, KeyOutcome] = field(default_factory=dict)
+    rows: list[_ArtifactRow] = field(default_factory=list)
+    outcomes: dict[str, KeyOutcome] = field(default_factory=dict)
+    warnings: tuple[str, ...] = ()
 
     def charge(self, outcome: Outcome, node: str | None) -> None:
         self.node = node or self.node
         self.log += outcome.log
         self.spans += outcome.spans
         self.seconds = dict(Counter(self.seconds) + Counter(outcome.seconds))
+        lines = (line for line in outcome.log.splitlines() if line.startswith(WARNING_MARK))
+        self.warnings += tuple(line.removeprefix(WARNING_MARK) for line in lines)
+
+    def warn(self, warning: str) -> None:
+        if warning not in self.warnings:
+            self.warnings += (warning,)
+            self.log += f"{warning}\n"
 
     def restart(self) -> None:
         self.again, self.failure = False, None
-        self.lines.clear()
-        self.endings.clear()
+        self.rows.clear()
+        self.outcomes.clear()
 
-    def note(self, asked: KernelRequest) -> None:
-        artifact = Artifact(status=Status.FAILED, name="", error=asked.error, config=asked.config)
-        if request := asked.request:
-            described = ("name", "key", "params", "arch", "backend")
-            artifact = replace(artifact, **{name: getattr(request, name) for name in described})
-        self.lines.append(_ArtifactRow(artifact, asked.tuner, asked.at_import))
+    def elaborated(
+        self, outcome: Outcome, node: str | None, asked: Iterable[KernelRequest], warnings: Iterable[str]
+    ) -> None:
+        self.charge(outcome, node)
+        self.failure = None if outcome.status.ok else outcome
+        for warning in warnings:
+            self.warn(warning)
+        for each in asked:
+            described = ("name", "key", "params", "arch", "backend") if each.request else ()
+            known: dict[str, Any] = {"name": ""} | {name: getattr(each.request, name) for name in described}
+            artifact = Artifact(status=Status.FAILED, error=each.error, config=each.config, **known)
+            self.rows.append(_ArtifactRow(artifact, each.tuner, each.at_import))
+
+    def entries(self) -> list[str]:
+        """The paths of its kernels within a cache, under each of their keys."""
+        found = ((each.path, each.aliases) for each in self.outcomes.values() if each.path)
+        return [
+            "/".join([*path.parts[-4:-1], key]) for path, aliases in found for key in (path.name, *aliases)
+        ]
 
     def result(self, cache: Cache) -> Result:
-        lines = [replace(line, artifact=self._ended(line.artifact, cache)) for line in self.lines]
-        own = [line for line in lines if not line.at_import]
-        log = self.log + "".join(
-            f"Import-time kernel {line.artifact.name} was not built: {headline(line.artifact.error)}\n"
-            for line in lines
-            if line.at_import and not line.artifact.ok
-        )
+        rows = [replace(row, artifact=self._ended(row.artifact, cache)) for row in self.rows]
+        own = [row for row in rows if not row.at_import]
+        for artifact in (row.artifact for row in rows if row.at_import and not row.artifact.ok):
+            self.warn(f"Import-time kernel {artifact.name} was not built: {headline(artifact.error)}")
         # One good config excuses the others of its `@autotune` call.
-        excused = {line.tuner for line in own if line.artifact.ok} - {None}
+        excused = {row.tuner for row in own if row.artifact.ok} - {None}
         bad = self.failure or next(
             (x.artifact for x in own if not x.artifact.ok and x.tuner not in excused), None
         )
-        built = any(line.artifact.status is Status.BUILT for line in own)
+        built = any(row.artifact.status is Status.BUILT for row in own)
         return Result(
             job=self.future.job,
             gpu=self.future.gpu,
             status=bad.status if bad else Status.BUILT if built else Status.CACHED,
-            artifacts=tuple(line.artifact for line in own),
+            artifacts=tuple(row.artifact for row in own),
             error=bad.error if bad else None,
-            log=log,
+            log=self.log,
             node=self.node,
             seconds=self.seconds,
             _spans=self.spans,
@@ -144,21 +165,29 @@ class JobState:
     def _ended(self, artifact: Artifact, cache: Cache) -> Artifact:
         if artifact.error or artifact.key is None:
             return artifact
-        ending = self.endings[artifact.key]
+        outcome = self.outcomes[artifact.key]
+        if outcome.compile_remains:
+            self.warn(
+                f"A compile remains for the CuTeDSL kernel {artifact.name} on {self.future.gpu}: "
+                "its entry has no cubin, so its first launch makes one."
+            )
         return replace(
             artifact,
-            status=ending.status,
-            error=ending.error,
-            path=ending.path,
-            _load=functools.partial(_load, cache, artifact.key, ending) if ending.path else None,
-            _rejected=ending.rejected,
-            **msgspec.structs.asdict(ending.usage),
+            status=outcome.status,
+            error=outcome.error,
+            path=outcome.path,
+            _load=partial(_load, cache, artifact.key, outcome.path, outcome.request)
+            if outcome.path
+            else None,
+            _rejected=outcome.rejected,
+            **msgspec.structs.asdict(outcome.usage),
         )
 
 
-def _load(cache: Cache, key: str, ending: KeyOutcome) -> Any:
-    note = notes.read(cache, key)
-    request, path = note.request if note else ending.request, ending.path
-    if request is None or path is None or not path.is_dir():
+def _load(cache: Cache, key: str, path: Path, request: Request | None = None) -> Any:
+    """Pickled results hold this call, so its name and its first arguments stay."""
+    if note := notes.read(cache, key):
+        request = note.request
+    if request is None or not path.is_dir():
         raise JobsFailed(f"Kernel {key} is no longer in the cache {cache.root}. Submit its job again.")
     return load.load(request, path)

@@ -1,25 +1,18 @@
 """The files that `warm` and `check` take, sweeps and recordings, as jobs by GPU type."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from tlpool import jobs
 from tlpool.core import gpus, recording
 from tlpool.core.gpus import Profile
 from tlpool.dispatch.calls import check_files
+from tlpool.dispatch.executor import JobGroup
 from tlpool.dispatch.unbuildable import tuner_of
 from tlpool.jobs import Job
 from tlpool.results import Result, Status
 from tlpool.sources import sweep
-
-
-@dataclass(frozen=True)
-class JobGroup:
-    jobs: Sequence[Job]
-    gpu: Profile
-    timeout: float | None = None
-    lost: Result | None = None  # a failure that stands for what a damaged recording no longer holds
 
 
 class _RecordedJob(Job):

@@ -10,13 +10,13 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
-from tlpool.adapter import environment, toolchain
+from tlpool.adapter import environment
 from tlpool.adapter.user_code import pickling
 from tlpool.cache import entries, notes
 from tlpool.core.gpus import Profile
 from tlpool.core.measurement import MAX_TENSOR_BYTES, JobWithTensors, Load, OpenCase, TensorData
 from tlpool.core.messages import Call, Code, Context, Entry
-from tlpool.dispatch.executor import Executor, cancel_all
+from tlpool.dispatch.executor import Executor, JobGroup, cancel_all
 from tlpool.errors import SetupError
 from tlpool.fleet.gpu_connection import GpuConnection, local_gpus
 from tlpool.jobs import Job
@@ -47,10 +47,6 @@ class Tuning:
         self._futures: list[Future[Result]] = []
         self._artifacts: dict[str, Artifact] = {}
         self._stopped: tuple[Status, str] | None = None
-        if toolchain.release() == "0.1.12":
-            raise SetupError(
-                "Tuning needs TileLang 0.1.16. With 0.1.12, `tlpool warm` still builds the configs."
-            )
         executor.admit(profile)
         openings = [self._opening(tune_spec) for tune_spec in specs]
 
@@ -122,7 +118,8 @@ class Tuning:
             if not future.cancelled():
                 self._events.put(lambda: then(index, future.result()))
 
-        for index, future in enumerate(self._executor.submit_each(jobs, self._profile, self._limits.timeout)):
+        group = JobGroup(list(jobs), self._profile, self._limits.timeout)
+        for index, future in enumerate(self._executor.submit([group])):
             self._futures.append(future)
             future.add_done_callback(partial(deliver, index))
 

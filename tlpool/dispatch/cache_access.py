@@ -1,0 +1,141 @@
+"""A pool's reading and writing of its cache. That can take seconds, so the dispatcher's thread does none."""
+
+import contextlib
+import os
+from collections.abc import Sequence, Set
+from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from tlpool.adapter import context
+from tlpool.cache import notes, publishing
+from tlpool.cache.store import Cache, CacheError
+from tlpool.core.messages import Built, KernelRequest
+from tlpool.core.recording import Recorded
+from tlpool.core.request import Request, Usage
+from tlpool.dispatch.job_state import JobState, KeyOutcome
+from tlpool.fleet.interface import WorkerOffer
+from tlpool.nvcc import cubin
+from tlpool.results import CUTEDSL_CUBIN, Status
+
+_RECORDED_CALLBACK = (
+    "The kernel was recorded while {} was registered. That changes its binary and not its key, "
+    "and a recording holds no code. Build it from a job whose module registers it."
+)
+
+
+@dataclass
+class LookedUp:
+    asked: list[KernelRequest]
+    outcomes: dict[str, KeyOutcome]  # of the keys that need no build
+    warnings: list[str]
+
+
+@dataclass
+class CacheAccess:
+    cache: Cache
+    on_cluster: bool
+    skips_builds: bool = False  # each request is then only noted in the cache, and counts as cached
+
+    def look_up(
+        self, state: JobState, asked: Sequence[KernelRequest], worker: WorkerOffer | None, building: Set[str]
+    ) -> LookedUp:
+        """The keys in `building` are passed over."""
+        found = LookedUp([], {}, [])
+        if isinstance(recorded := state.future.job.kernel, Recorded):
+            asked = [self._recorded(recorded, state, found.warnings)]
+        for each in asked:
+            if each.request and not each.error:
+                found.warnings += _path_warnings(each.request, state, worker)
+                each = replace(each, error=_objection(each.request, each.cache_dir, state, found.warnings))
+            found.asked.append(each)
+        for request in (each.request for each in found.asked if each.request and not each.error):
+            if request.key not in building and (outcome := self._find(request, state.future.gpu)):
+                found.outcomes[request.key] = outcome
+        return found
+
+    def publish(self, request: Request, state: JobState, built: Built, node: str) -> KeyOutcome:
+        if not built.outcome.status.ok:
+            return KeyOutcome(built.outcome.status, built.outcome.error, rejected=built.outcome.rejected)
+        # A recording is built with the headers of its node.
+        if isinstance(state.future.job.kernel, Recorded) and (
+            reasons := request.context.differences(built.context)
+        ):
+            error = (
+                f"This machine and node {node} differ in {reasons[0].partition(': ')[0]}. Make them match."
+            )
+            return KeyOutcome(Status.FAILED, error)
+        try:
+            note = notes.Note(notes.FORMAT_VERSION, state.future.gpu, request, built.usage)
+            return _entry(Status.BUILT, publishing.publish(self.cache, note, built), request, built.usage)
+        except Exception as error:
+            return KeyOutcome(Status.FAILED, str(error))
+
+    def _recorded(self, recorded: Recorded, state: JobState, warnings: list[str]) -> KernelRequest:
+        request = recorded.kernel.request
+        if request.callbacks:
+            return KernelRequest(request, _RECORDED_CALLBACK.format(request.callbacks[0]))
+        here = context.recorded(request, state.call.context.env)
+        if self.on_cluster:  # the nodes' nvcc counts, and the caller may have another
+            here = replace(here, nvcc=None)
+        if objection := state.submission.destination.objection(recorded.kernel.cache_dir):
+            warnings.append(objection)  # only a warning, since that may be another machine's folder
+        return KernelRequest(replace(request, context=here))
+
+    def _find(self, request: Request, gpu: str) -> KeyOutcome | None:
+        cache = self.cache
+        try:
+            path = cache.find(request.entry, request.context)
+            note = notes.read(cache, request.key) if path else None
+            usage = note.usage if note else _usage(path) if path else Usage()
+            if path:
+                publishing.publish_aliases(cache, request, request.context)
+                cache.make_tilelangs_folders(request.entry)
+            if cache.unwritable and (not path or cache.missing_folder(request.entry)):
+                return KeyOutcome(Status.FAILED, cache.unwritable)
+            if note is None and not cache.unwritable:  # for a miss too, so that a full cache fails it at once
+                notes.write(cache, notes.Note(notes.FORMAT_VERSION, gpu, request, usage))
+        except CacheError as error:
+            return KeyOutcome(Status.FAILED, str(error))
+        if path:
+            return _entry(Status.CACHED, path, request, usage, keep=bool(cache.unwritable))
+        return KeyOutcome(Status.CACHED) if self.skips_builds else None
+
+
+def _entry(status: Status, path: Path, request: Request, usage: Usage, keep: bool = False) -> KeyOutcome:
+    remains = request.backend == "cutedsl" and not os.path.exists(path / CUTEDSL_CUBIN)
+    return KeyOutcome(status, None, path, usage, False, request if keep else None, request.aliases, remains)
+
+
+def _objection(request: Request, moved_to: str | None, state: JobState, warnings: list[str]) -> str | None:
+    """Why the program would not get this kernel though it were built."""
+    destination = state.submission.destination
+    if error := destination.objection(moved_to):
+        if not destination.is_named:
+            return error
+        warnings.append(error)
+    return state.submission.conflict(request)
+
+
+def _path_warnings(request: Request, state: JobState, worker: WorkerOffer | None) -> list[str]:
+    origin, warnings = state.call.origin, []
+    if origin.linked and origin.file and request.holds(origin.file):
+        warnings.append(
+            f"A kernel's key holds the path {origin.file}, as `T.device_assert` puts it there. A program "
+            f"that imports the file through a symbolic link, as {origin.linked}, will miss it."
+        )
+    return warnings + [
+        f"A kernel's key holds the install path {path} of node {worker.node}. Machines that "
+        "install the library elsewhere will miss it. Install it at one path everywhere."
+        for path in (worker.foreign_paths if worker else ())
+        if worker and request.holds(path)
+    ]
+
+
+def _usage(entry: Path) -> Usage:
+    """Of an entry that another program built. Only lowering it would tell more."""
+    with contextlib.suppress(OSError):
+        for file in (*entry.glob("*.cubin"), *entry.glob("*.so")):
+            return Usage(cubin.usage(file.read_bytes()).registers)
+    return Usage()
