@@ -8,7 +8,7 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 import tlpool
-from tlpool.cli import cache, check, doctor, gpus, record, streams, tune, warm
+from tlpool.cli import cache, check, display, doctor, gpus, record, streams, tune, warm
 from tlpool.errors import SetupError
 
 _HELP = ["-h", "--help"]
@@ -50,9 +50,8 @@ def _options(
 
 class _Warnings(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        from tlpool.cli.display import printable
 
-        print(printable(f"warning: {self.format(record)}"), file=sys.stderr)  # a live bar replaces sys.stderr
+        display.complain(f"warning: {self.format(record)}")
 
 
 def _print_help(words: list[str]) -> None:
@@ -86,7 +85,6 @@ def _run() -> None:
 
 
 def _refuse(message: str, status: int | str = 2) -> NoReturn:
-    from tlpool.cli.display import printable
 
-    print(printable(f"error: {message}"), file=sys.stderr)
+    display.complain(f"error: {message}")
     sys.exit(status)

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tlpool.cli import options, units
+from tlpool.cli import display, options, units
+from tlpool.cli.display import say
 from tlpool.errors import SetupError
 
 if TYPE_CHECKING:
@@ -39,7 +40,7 @@ def ls(
         _table(cache, items)
     for root in dict.fromkeys(cache.roots):
         own = [item for item in items if item.root == root]
-        _say(f"{root}: {_total(own) if own else 'empty' if root.is_dir() else 'not there'}")
+        say(f"{root}: {_total(own) if own else 'empty' if root.is_dir() else 'not there'}")
 
 
 @app.command(epilog="Example: tlpool cache verify --repair")
@@ -59,15 +60,15 @@ def verify(
     items = [item for item in items if item.tilelang not in unknown]
     repaired = remaining = 0
     for damage in verification.verify(cache, items, repair):
-        _say(damage.message)
+        say(damage.message)
         repaired, remaining = repaired + damage.repaired, remaining + (not damage.repaired)
     outcome = [f"{repaired:,} moved aside"] * bool(repaired) + [f"{remaining:,} not usable"] * bool(remaining)
     verdict = ", ".join(outcome) or ("all whole" if items else "no entry was found")
-    _say(f"Checked {_tally(Counter(item.kind for item in items))}: {verdict}.")
+    say(f"Checked {_tally(Counter(item.kind for item in items))}: {verdict}.")
     for version, count in unknown.items():
-        _say(f"Not checked: {count:,} of TileLang {version}, which tlpool does not support.")
+        say(f"Not checked: {count:,} of TileLang {version}, which tlpool does not support.")
     if remaining and not repair:
-        _say("`tlpool cache verify --repair` moves damaged entries aside, so that they are built again.")
+        say("`tlpool cache verify --repair` moves damaged entries aside, so that they are built again.")
     raise typer.Exit(int(remaining > 0 or not complete))
 
 
@@ -102,19 +103,19 @@ def prune(
     """
     from tlpool.cache.admin import pruning
     from tlpool.cache.store import CacheError
-    from tlpool.commands import cache_admin
+    from tlpool.commands import cache_admin, check
 
     if not_in != bool(sources):
         raise SetupError("Name the sources to keep after --not-in: tlpool cache prune --not-in sweep.toml")
-    _require_sources(sources, gpu, address, workers, timeout)
+    named = check.Sources(sources or (), gpu or (), address, workers, timeout)
     max_age = None if older_than is None else units.parse_age("--older-than", older_than)
     limit = None if max_size is None else units.parse_size("--max-size", max_size)
     cache, items, complete = _scan(cache_dir)
     keep = None
     if sources:
-        wanted = cache_admin.to_keep(cache, items, sources, gpu or (), address, workers, timeout)
+        wanted = cache_admin.to_keep(cache, items, named)
         if wanted.failed:
-            _say(*_first(wanted.failed), "Nothing was removed, since it is not known what these jobs use.")
+            say(*_first(wanted.failed), "Nothing was removed, since it is not known what these jobs use.")
             raise typer.Exit(1)
         keep = wanted.keys
 
@@ -130,12 +131,12 @@ def prune(
     if dry_run:
         _table(cache, gone)
     left = {item for item in items if item.root == cache.root}.difference(gone)
-    _say(*_first(failures), f"{'Would remove' if dry_run else 'Removed'} {_total(gone)}.")
-    _say(f"{cache.root} {'would keep' if dry_run else 'keeps'} {_total(left)}.")
+    say(*_first(failures), f"{'Would remove' if dry_run else 'Removed'} {_total(gone)}.")
+    say(f"{cache.root} {'would keep' if dry_run else 'keeps'} {_total(left)}.")
     if limit is not None and sum(item.size for item in left) > limit and not failures:
-        _say(f"That is over {units.size(limit)}: the rest is in the sources, or may be in use by a build.")
+        say(f"That is over {units.size(limit)}: the rest is in the sources, or may be in use by a build.")
     if (max_age, limit, keep) == (None,) * 3:
-        _say("To remove kernels, give --older-than, --max-size or --not-in.")
+        say("To remove kernels, give --older-than, --max-size or --not-in.")
     raise typer.Exit(int(bool(failures) or not complete))
 
 
@@ -158,22 +159,22 @@ def pack(
     """
     from tlpool.cache.admin import bundle, packing, related
     from tlpool.cache.admin.inventory import ItemKind
-    from tlpool.commands import cache_admin
+    from tlpool.commands import cache_admin, check
 
-    _require_sources(sources, gpu, address, workers, timeout)
+    named = check.Sources(sources or (), gpu or (), address, workers, timeout)
     bundle.check_destination(file)
     cache, items, complete = _scan(cache_dir)
     absent = []
     if sources:
-        wanted = cache_admin.wanted(cache, items, sources, gpu or (), address, workers, timeout)
+        wanted = cache_admin.wanted(cache, items, named)
         absent = wanted.failed + wanted.missing
         # A hit never reads a device binary, and they would double the size.
         items = [item for item in items if item.kind is not ItemKind.BINARY]
         theirs = related.split(cache, items, wanted.keys).theirs
         items = [item for item in items if item in theirs]
     moved = packing.pack(cache, items, file)
-    _say(f"Packed {_tally(moved.counts)} into {file} ({units.size(file.stat().st_size)}).")
-    _say(*(f"{cache_admin.describe(needs)}." for needs in moved.needs))
+    say(f"Packed {_tally(moved.counts)} into {file} ({units.size(file.stat().st_size)}).")
+    say(*(f"{cache_admin.describe(needs)}." for needs in moved.needs))
     _exit_with(absent + moved.left_out + ["Whatever is in the folders that cannot be read."] * (not complete))
 
 
@@ -197,9 +198,9 @@ def unpack(
 
     cache = Cache(roots_from(cache_dir))
     moved = packing.unpack(cache, file, context.counterpart, dry_run)
-    _say(f"{'Would add' if dry_run else 'Added'} {_tally(moved.counts)} to {cache.root}.")
+    say(f"{'Would add' if dry_run else 'Added'} {_tally(moved.counts)} to {cache.root}.")
     if moved.present:
-        _say(f"It already had {_tally(moved.present)}.")
+        say(f"It already had {_tally(moved.present)}.")
     for reason, count in moved.differences.items():
         _log.warning(
             f"{ItemKind.KERNEL.count(count)} may differ from what this machine would compile. {reason}."
@@ -209,7 +210,7 @@ def unpack(
         if lacking := " and ".join(cache_admin.lacks(here, needs)):
             _log.warning(f"{cache_admin.describe(needs)}. This machine has {lacking}, and cannot use them.")
         else:
-            _say(f"{cache_admin.describe(needs)}.")
+            say(f"{cache_admin.describe(needs)}.")
     _exit_with(moved.left_out)
 
 
@@ -225,14 +226,8 @@ def _scan(cache_dir: str | None) -> tuple["Cache", list["Item"], bool]:
     return cache, items, not unreadable
 
 
-def _require_sources(sources: Sequence[Path] | None, *flags: object) -> None:
-    if not sources and any(flag not in (None, [], ()) for flag in flags):
-        raise SetupError("--gpu, --address, --workers and --timeout apply to sources, and none is named.")
-
-
 def _table(cache: "Cache", items: Sequence["Item"]) -> None:
     from tlpool.cache.admin import listing
-    from tlpool.cli import display
 
     now, columns = time.time(), 6 + (len({item.root for item in items}) > 1)
     rows = [
@@ -271,12 +266,5 @@ def _first(lines: Sequence[str]) -> list[str]:
 
 def _exit_with(left_out: Sequence[str]) -> None:
     if left_out:
-        _say("", f"Left out ({len(left_out):,}):", *_first(left_out))
+        say("", f"Left out ({len(left_out):,}):", *_first(left_out))
         raise typer.Exit(1)
-
-
-def _say(*lines: str) -> None:
-    from tlpool.cli.display import printable
-
-    for line in lines:
-        print(printable(line))

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 import typer
 from typer.core import TyperCommand
 
-from tlpool.cli import options, record
+from tlpool.cli import display, options, record
 from tlpool.errors import SetupError, errors_named
 from tlpool.wording import counted, tally
 
@@ -66,9 +66,7 @@ def check(
 
     from tlpool.cache.lookup import Finding
     from tlpool.cache.store import Cache, roots_from
-    from tlpool.cli.display import printable
     from tlpool.commands import check
-    from tlpool.core import gpus
     from tlpool.reports import files
     from tlpool.sources.job_groups import losses, read
 
@@ -76,17 +74,18 @@ def check(
         if report.suffix.lower() != ".json":
             raise SetupError(f"The report {report} must end in .json.")
         files.check_destination(report)
-    groups = read(sources or (), [gpus.resolve(name) for name in gpu or ()])
+    named = check.Sources(sources or (), gpu or (), address, workers, timeout)
+    groups = read(named.paths, named.gpus)
     results = []
     lost = [
         check.Checked(str(rest.job), rest.gpu, None, Finding("failed", (str(rest.error),)))
         for rest in losses(groups)
     ]
     scope = check.Scope(bool(cache_dir), own_variables=True, own_gpu=not gpu)
-    checked = check.check(groups, Cache(roots_from(cache_dir)), address, workers, timeout, scope)
+    checked = check.check(groups, Cache(roots_from(cache_dir)), named, scope)
     for each in chain(checked, lost):
         results.append(each)
-        print(printable(each.finding.describe(f"{each.label} for {each.gpu}")))
+        display.say(each.finding.describe(f"{each.label} for {each.gpu}"))
     found = Counter(str(each.finding.status) for each in results)
     counts = {status: found[status] for status in _STATUSES}
     print(f"{counted(len(results), 'kernel')}: {tally(counts)}")

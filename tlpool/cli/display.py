@@ -5,9 +5,12 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
-from tlpool.results import Report, Result, failures_by_cause
 from tlpool.wording import tally
+
+if TYPE_CHECKING:
+    from tlpool.results import Report
 
 _MAX_JOBS_SHOWN = 5
 _MAX_CAUSES_SHOWN = 20
@@ -20,6 +23,15 @@ def printable(text: str) -> str:
     return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
+def say(*lines: str) -> None:
+    for line in lines:
+        print(printable(line))
+
+
+def complain(text: str) -> None:
+    print(printable(text), file=sys.stderr, flush=True)  # a live bar replaces sys.stderr
+
+
 def table(rows: Sequence[Sequence[object]]) -> None:
     cells = [[printable("-" if cell is None else str(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
@@ -27,14 +39,14 @@ def table(rows: Sequence[Sequence[object]]) -> None:
 
 
 @contextlib.contextmanager
-def progress(total: int) -> Iterator[Callable[[Result], None]]:
+def progress(total: int | None) -> Iterator[Callable[[str, str], None]]:
+    """Gives a function that takes each item's status, and its line for a log."""
     counts: Counter[str] = Counter()
     if not sys.stderr.isatty():
 
-        def print_line(result: Result) -> None:
-            counts[result.status] += 1
-            line = f"[{counts.total()}/{total}] {result.status} {result.job} for {result.gpu}"
-            print(printable(line), file=sys.stderr, flush=True)
+        def print_line(status: str, line: str) -> None:
+            counts[status] += 1
+            complain(f"[{counts.total()}{f'/{total}' if total else ''}] {line}")
 
         yield print_line
         return
@@ -46,14 +58,16 @@ def progress(total: int) -> Iterator[Callable[[Result], None]]:
     with Progress(*columns, console=Console(stderr=True), transient=True, refresh_per_second=5) as bar:
         task = bar.add_task("compiling", total=total)
 
-        def advance(result: Result) -> None:
-            counts[result.status] += 1
+        def advance(status: str, _line: str) -> None:
+            counts[status] += 1
             bar.update(task, advance=1, description=tally(counts))
 
         yield advance
 
 
-def summary(report: Report) -> None:
+def summary(report: "Report") -> None:
+    from tlpool.results import failures_by_cause
+
     groups = failures_by_cause(report.results)
     for cause, failures in list(groups.items())[:_MAX_CAUSES_SHOWN]:
         lines = [cause, *(f"  {failure.label}" for failure in failures[:_MAX_JOBS_SHOWN])]

@@ -4,6 +4,8 @@ from typing import Annotated
 
 import typer
 
+from tlpool.cli import display
+
 
 def gpus(
     dump: Annotated[bool, typer.Option("--dump", help="Print a profile of this machine's GPU.")] = False,
@@ -15,7 +17,6 @@ def gpus(
         print(card.dump().to_toml(), end="")
         return
 
-    from tlpool.cli import display
     from tlpool.core.gpus import shipped
 
     figures = ("multi_processor_count", "shared_memory_per_block_optin", "name")

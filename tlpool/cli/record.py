@@ -1,13 +1,12 @@
 """`tlpool record`."""
 
-import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tlpool.cli import options
+from tlpool.cli import display, options
 from tlpool.errors import SetupError
 from tlpool.wording import counted
 
@@ -77,6 +76,5 @@ def watch(
 
 def say(text: str) -> None:
     """Standard output is the program's."""
-    from tlpool.cli.display import printable
 
-    print(printable(f"tlpool: {text}"), file=sys.stderr, flush=True)
+    display.complain(f"tlpool: {text}")

@@ -1,20 +1,16 @@
 """`tlpool tune`."""
 
-import contextlib
-import sys
 from collections import Counter
-from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tlpool.cli import options
+from tlpool.cli import display, options
 from tlpool.wording import tally
 
 if TYPE_CHECKING:
-    from tlpool.jobs import Job
-    from tlpool.results import Trial, Tuned
+    from tlpool.results import Tuned
 
 _ROWS = 5
 
@@ -41,12 +37,12 @@ def tune(
     import time
     from dataclasses import replace
 
-    from tlpool.cli import display
     from tlpool.core import gpus
     from tlpool.dispatch.calls import check_files
+    from tlpool.jobs import Job
     from tlpool.pool import Pool, executor_of
     from tlpool.reports import files
-    from tlpool.results import Report
+    from tlpool.results import Report, Trial, config_text
     from tlpool.sources import sweep
     from tlpool.tune import spec
     from tlpool.tune.tuning import Tuning
@@ -65,8 +61,16 @@ def tune(
     try:
         with (
             Pool(types, cache_dir, address, workers, batch=batch, placement=placement.value) as pool,
-            _progress() as show,
+            display.progress(None) as advance,
         ):
+
+            def show(job: Job, trial: Trial) -> None:
+                outcome = f"{trial.latency_ms:.4g} ms" if trial.latency_ms else trial.status
+                advance(
+                    trial.status,
+                    f"{outcome}{' (saved)' * trial.resumed} {job} with {config_text(trial.config)}",
+                )
+
             if budget is not None:
                 limits = replace(limits, budget=max(budget - (time.monotonic() - started), 1e-3))
             # All are made first, so that a type with no GPU is refused before any work, and one budget runs.
@@ -88,43 +92,15 @@ def tune(
     raise typer.Exit(status or int(not result.ok))
 
 
-@contextlib.contextmanager
-def _progress() -> Iterator[Callable[["Job", "Trial"], None]]:
-    """How many configs there are is known only once an `@autotune` kernel has been imported."""
-    from tlpool.cli.display import printable
-    from tlpool.results import config_text
-
-    counts: Counter[str] = Counter()
-    with contextlib.ExitStack() as stack:
-        live = None
-        if sys.stderr.isatty():
-            from rich.console import Console
-
-            live = stack.enter_context(Console(stderr=True).status("building", refresh_per_second=5))
-
-        def show(job: "Job", trial: "Trial") -> None:
-            counts[trial.status] += 1
-            if live:
-                live.update(f"tuning: {tally(counts)}")
-                return
-            outcome = f"{trial.latency_ms:.4g} ms" if trial.latency_ms else trial.status
-            outcome += " (saved)" * trial.resumed
-            line = f"[{counts.total()}] {outcome} {job} with {config_text(trial.config)}"
-            print(printable(line), file=sys.stderr, flush=True)
-
-        yield show
-
-
 def _show(tuned: "Tuned") -> None:
-    from tlpool.cli import display
     from tlpool.results import config_text, headline
 
     outcome = tally(Counter(str(trial.status) for trial in tuned.trials)) or "no trials"
     if resumed := sum(trial.resumed for trial in tuned.trials):
         outcome += f", {resumed:,} of them from saved trials"
-    print(display.printable(f"{tuned.job} on {tuned.card or tuned.gpu}: {outcome}"))
+    display.say(f"{tuned.job} on {tuned.card or tuned.gpu}: {outcome}")
     if tuned.latency_ms is None:
-        print(display.printable(f"  No winner. {headline(tuned.error)}"))
+        display.say(f"  No winner. {headline(tuned.error)}")
     else:
         rows: list[tuple[object, ...]] = [("", "", "ms", "spread", "slower", "launches", "config")]
         for rank, trial in enumerate(tuned.trials[:_ROWS]):
@@ -134,4 +110,4 @@ def _show(tuned: "Tuned") -> None:
                 figures = (f"{trial.latency_ms:.4g}", f"{trial.spread_ms / trial.latency_ms:.1%}", slower)
                 rows.append(("", place, *figures, trial.launches, config_text(trial.config)))
         display.table(rows)
-    print("".join(display.printable(f"  {note}\n") for note in tuned.notes))
+    display.say(*(f"  {note}" for note in tuned.notes), "")

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from tlpool.cli import options
+from tlpool.cli import display, options
 
 
 def warm(
@@ -27,8 +27,6 @@ def warm(
     """Build every kernel of the sources into TileLang's cache."""
     import time
 
-    from tlpool.cli import display
-    from tlpool.core import gpus
     from tlpool.pool import Pool
     from tlpool.reports import files
     from tlpool.results import Report, Result, Status
@@ -37,12 +35,9 @@ def warm(
     started = time.monotonic()
     for destination in report or ():
         files.check_destination(destination)
-    groups = read(sources, [gpus.resolve(name) for name in gpu or ()])
-    results = {
-        (id(job), group.gpu.name): Result(job=job, gpu=group.gpu.name, status=Status.CANCELLED)
-        for group in groups
-        for job in group.jobs
-    }
+    groups = read(sources, gpu or ())
+    jobs = [(job, group.gpu.name) for group in groups for job in group.jobs]
+    ended: dict[tuple[int, str], Result] = {}
     status = 0
     try:
         with (
@@ -56,18 +51,21 @@ def warm(
                 wait=wait,
                 replicate=replicate,
             ) as pool,
-            display.progress(len(results)) as show,
+            display.progress(len(jobs)) as show,
         ):
 
             def note(result: Result) -> None:
-                results[id(result.job), result.gpu] = result
-                show(result)
+                ended[id(result.job), result.gpu] = result
+                show(result.status, f"{result.status} {result.job} for {result.gpu}")
 
             pool.warm(groups, timeout=timeout, on_result=note)
     except KeyboardInterrupt:
         status = 130
 
-    result = Report([*results.values(), *losses(groups)], time.monotonic() - started)
+    results = [
+        ended.get((id(job), its)) or Result(job=job, gpu=its, status=Status.CANCELLED) for job, its in jobs
+    ]
+    result = Report(results + losses(groups), time.monotonic() - started)
     display.summary(result)
     for destination in report or ():
         files.write(result, destination)

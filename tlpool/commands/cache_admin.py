@@ -2,17 +2,18 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
+from dataclasses import dataclass, field, replace
 
 from tlpool.adapter.toolchain import Toolchain
 from tlpool.cache import entries
 from tlpool.cache.admin.bundle import Needs
 from tlpool.cache.admin.inventory import Item, ItemKind
 from tlpool.cache.store import Cache
-from tlpool.core import gpus, recording
+from tlpool.commands import check
+from tlpool.core import recording
 from tlpool.core.recording import Recorded
 from tlpool.errors import SetupError
+from tlpool.sources import job_groups
 
 
 @dataclass
@@ -22,25 +23,14 @@ class SourceKeys:
     failed: list[str] = field(default_factory=list)  # jobs whose kernels are not known
 
 
-def wanted(
-    cache: Cache,
-    items: Sequence[Item],
-    paths: Sequence[Path],
-    gpu: Sequence[str],
-    address: str | None,
-    workers: int | None,
-    timeout: float | None,
-) -> SourceKeys:
+def wanted(cache: Cache, items: Sequence[Item], sources: check.Sources) -> SourceKeys:
     """A recording's keys count both as they were recorded and as this machine would make them."""
-    from tlpool.commands import check
-    from tlpool.sources import job_groups
-
-    groups = job_groups.read(paths, [gpus.resolve(name) for name in gpu])
+    groups = job_groups.read(sources.paths, sources.gpus)
     kernels = (job.kernel for group in groups for job in group.jobs)
     aliases = {k.kernel.request.key: k.kernel.request.aliases for k in kernels if isinstance(k, Recorded)}
     held = {item.key for item in items if item.kind is ItemKind.KERNEL}
     found = SourceKeys(failed=[str(rest.error) for rest in job_groups.losses(groups)])
-    for each in check.check(groups, cache, address, workers, timeout):
+    for each in check.check(groups, cache, sources):
         label = f"{each.label} for {each.gpu}"
         if each.key is None:
             found.failed.append(each.finding.describe(label))
@@ -50,7 +40,7 @@ def wanted(
         if held.isdisjoint(keys) and each.finding.status != "unbuildable":
             found.missing.append(f"{label} is not in the cache.")
     if held.isdisjoint(found.keys):
-        named, roots = (", ".join(map(str, each)) for each in (paths, cache.roots))
+        named, roots = (", ".join(map(str, each)) for each in (sources.paths, cache.roots))
         message = (
             f"No kernel of {named} is in {roots}, so nothing was done. "
             "`tlpool check` says why, and `tlpool warm` builds them."
@@ -59,21 +49,13 @@ def wanted(
     return found
 
 
-def to_keep(
-    cache: Cache,
-    items: Sequence[Item],
-    paths: Sequence[Path],
-    gpu: Sequence[str],
-    address: str | None,
-    workers: int | None,
-    timeout: float | None,
-) -> SourceKeys:
+def to_keep(cache: Cache, items: Sequence[Item], sources: check.Sources) -> SourceKeys:
     """As `wanted`, for deleting the rest: a source that matches must not hide one that does not."""
-    for path in filter(recording.is_recording, paths):
+    for path in filter(recording.is_recording, sources.paths):
         recording.read(path)  # refuses a damaged one
     found = SourceKeys()
-    for path in paths:
-        own = wanted(cache, items, [path], gpu, address, workers, timeout)
+    for path in sources.paths:
+        own = wanted(cache, items, replace(sources, paths=[path]))
         found.keys |= own.keys
         found.failed += own.failed
     return found

@@ -15,6 +15,7 @@ from tlpool.core.recording import Recorded
 from tlpool.dispatch import unbuildable
 from tlpool.dispatch.destination import Destination
 from tlpool.dispatch.executor import JobGroup
+from tlpool.errors import SetupError
 from tlpool.pool import Pool, executor_of, scratch_cache
 from tlpool.results import headline
 
@@ -29,6 +30,21 @@ class Checked:
 
 
 @dataclass(frozen=True)
+class Sources:
+    """Sweep files and recordings, with the flags for finding their kernels."""
+
+    paths: Sequence[Path]
+    gpus: Sequence[str]
+    address: str | None
+    workers: int | None
+    timeout: float | None
+
+    def __post_init__(self) -> None:
+        if not self.paths and (self.gpus or (self.address, self.workers, self.timeout) != (None,) * 3):
+            raise SetupError("--gpu, --address, --workers and --timeout apply to sources, and none is named.")
+
+
+@dataclass(frozen=True)
 class Scope:
     """Whose view a check takes."""
 
@@ -38,16 +54,11 @@ class Scope:
 
 
 def check(
-    groups: Sequence[JobGroup],
-    cache: Cache,
-    address: str | None,
-    workers: int | None,
-    timeout: float | None,
-    scope: Scope = Scope(),
+    groups: Sequence[JobGroup], cache: Cache, sources: Sources, scope: Scope = Scope()
 ) -> Iterator[Checked]:
     hits: list[str] = []
     missed: list[Checked] = []  # held back until it is known which of their fellows are hit
-    for each in _found(groups, cache, address, workers, timeout, scope):
+    for each in _found(groups, cache, sources, scope):
         if each.is_config and each.finding.status == "miss":
             missed.append(each)
             continue
@@ -61,14 +72,7 @@ def check(
         )
 
 
-def _found(
-    groups: Sequence[JobGroup],
-    cache: Cache,
-    address: str | None,
-    workers: int | None,
-    timeout: float | None,
-    scope: Scope,
-) -> Iterator[Checked]:
+def _found(groups: Sequence[JobGroup], cache: Cache, sources: Sources, scope: Scope) -> Iterator[Checked]:
     lookup, destination = Lookup(cache), Destination(cache.roots, scope.cache_is_named)
     recordings: dict[Path, list[Recorded]] = {}
     for kernel in (job.kernel for group in groups for job in group.jobs):
@@ -77,7 +81,7 @@ def _found(
     for recorded in recordings.values():
         yield from _recorded(recorded, lookup, destination, scope)
     if sweeps := [group for group in groups if not isinstance(group.jobs[0].kernel, Recorded)]:
-        yield from _elaborated(sweeps, lookup, destination, address, workers, timeout)
+        yield from _elaborated(sweeps, lookup, destination, sources)
 
 
 def _recorded(
@@ -109,23 +113,18 @@ def _recorded(
 
 
 def _elaborated(
-    groups: Sequence[JobGroup],
-    lookup: Lookup,
-    destination: Destination,
-    address: str | None,
-    workers: int | None,
-    timeout: float | None,
+    groups: Sequence[JobGroup], lookup: Lookup, destination: Destination, sources: Sources
 ) -> Iterator[Checked]:
     # The pool leaves each request in a scratch cache, so the one under test may be read-only.
     with (
         scratch_cache() as scratch,
-        Pool([group.gpu for group in groups], scratch, address, workers) as pool,
+        Pool([group.gpu for group in groups], scratch, sources.address, sources.workers) as pool,
     ):
         executor = executor_of(pool)
         executor.dispatcher.access.skips_builds = True
         executor.destination = destination
         asked, seen = Cache([Path(scratch)]), set()
-        for future in list(executor.submit(groups, timeout)):
+        for future in list(executor.submit(groups, sources.timeout)):
             result = future.result()
             if not result.ok:
                 yield Checked(str(result.job), result.gpu, None, Finding("failed", (headline(result.error),)))

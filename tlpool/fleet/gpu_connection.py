@@ -31,10 +31,25 @@ class GpuConnection(Protocol):
         """Give the GPU back for good. Any thread may call this."""
 
 
-class GpuHost:
-    """The end of a connection that is on the GPU's own machine."""
+class LocalGpuConnection:
+    def __init__(self, device: str, reserved: bool = False) -> None:
+        """An empty `device` is the CPU, which nobody reserves. On a cluster, Ray has `reserved` it."""
+        self._device, self._needs_lock = device, bool(device) and not reserved
+        self._handle: WorkerHandle | None = None
+        self._lock = threading.Lock()
+        self._closed = threading.Event()
+        self._reservation: int | None = None
 
-    _handle: WorkerHandle | None = None
+    def open(self) -> None:
+        if not self._reserve():
+            log.warning(f"Another tlpool process is measuring on {self._device}. Waiting for it.")
+            while not self._reserve():
+                self._closed.wait(0.2)
+        with self._lock:
+            self._check_open()
+            if self._handle:
+                self._handle.close()
+            self._handle = WorkerHandle(SUPERVISOR, self._device)
 
     def send(self, command: bytes) -> None:
         assert self._handle is not None
@@ -44,36 +59,11 @@ class GpuHost:
         assert self._handle is not None
         return self._handle.receive()
 
-    def stop(self) -> None:
-        if self._handle:
-            self._handle.close()
-
-    def _start(self, device: str) -> None:
-        self.stop()
-        self._handle = WorkerHandle(SUPERVISOR, device)
-
-
-class LocalGpuConnection(GpuHost):
-    def __init__(self, uuid: str) -> None:
-        """An empty `uuid` stands for the CPU, which nobody reserves."""
-        self._uuid = uuid
-        self._lock = threading.Lock()
-        self._closed = threading.Event()
-        self._reservation: int | None = None
-
-    def open(self) -> None:
-        if not self._reserve():
-            log.warning(f"Another tlpool process is measuring on {self._uuid}. Waiting for it.")
-            while not self._reserve():
-                self._closed.wait(0.2)
-        with self._lock:
-            self._check_open()
-            self._start(self._uuid)
-
     def close(self) -> None:
         with self._lock:
             self._closed.set()
-            self.stop()
+            if self._handle:
+                self._handle.close()
             if self._reservation is not None:
                 os.close(self._reservation)
                 self._reservation = None
@@ -85,10 +75,10 @@ class LocalGpuConnection(GpuHost):
     def _reserve(self) -> bool:
         with self._lock:
             self._check_open()
-            if not self._uuid:
+            if not self._needs_lock:
                 return True
             if self._reservation is None:
-                self._reservation = _open_lock(os.path.join(LOCK_FOLDER, f"tlpool-{self._uuid}.lock"))
+                self._reservation = _open_lock(os.path.join(LOCK_FOLDER, f"tlpool-{self._device}.lock"))
             try:
                 fcntl.flock(self._reservation, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:

@@ -8,14 +8,7 @@ from tlpool.adapter import toolchain
 from tlpool.cache.store import Cache
 from tlpool.core import messages, retry
 from tlpool.core.gpus import Profile
-from tlpool.fleet.interface import (
-    EVENT,
-    FleetEvent,
-    NoEligibleNode,
-    WorkerLeft,
-    WorkerMessage,
-    WorkerOffer,
-)
+from tlpool.fleet.interface import EVENT, FleetEvent, NoEligibleNode, WorkerLeft, WorkerMessage, WorkerOffer
 from tlpool.process import capacity, framing, limits
 from tlpool.process.handle import WorkerGone, WorkerHandle
 

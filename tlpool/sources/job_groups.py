@@ -6,7 +6,6 @@ from pathlib import Path
 
 from tlpool import jobs
 from tlpool.core import gpus, recording
-from tlpool.core.gpus import Profile
 from tlpool.dispatch.calls import check_files
 from tlpool.dispatch.executor import JobGroup
 from tlpool.dispatch.unbuildable import tuner_of
@@ -25,8 +24,9 @@ class _LostRecords(Job):
         return f"the rest of {self.kernel.name}"
 
 
-def read(paths: Sequence[Path], flagged: Sequence[Profile]) -> list[JobGroup]:
+def read(paths: Sequence[Path], gpu_names: Sequence[str]) -> list[JobGroup]:
     """All bad input is refused here, before any work starts."""
+    flagged = [gpus.resolve(name) for name in gpu_names]
     recordings = {path: recording.salvage(path, flagged) for path in paths if recording.is_recording(path)}
     sweeps = [sweep.read(path) for path in paths if path not in recordings]
     types = [gpus.distinct(flagged or each.profiles() or [gpus.default()]) for each in sweeps]

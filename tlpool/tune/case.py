@@ -8,20 +8,9 @@ from functools import partial
 from typing import Any
 
 from tlpool.cache.store import Cache
-from tlpool.core import retry
+from tlpool.core import measurement, retry
 from tlpool.core.gpus import Profile
-from tlpool.core.measurement import (
-    Candidate,
-    CaseOpened,
-    Export,
-    Exported,
-    Fault,
-    GpuReply,
-    Launch,
-    Measurement,
-    OpenCase,
-    is_passing,
-)
+from tlpool.core.measurement import Candidate, CaseOpened, Exported, Fault, GpuReply, Measurement, is_passing
 from tlpool.jobs import Job
 from tlpool.results import Artifact, Result, Span, Status, Trial, TrialStatus, Tuned, config_text, headline
 from tlpool.tune import pruning, winner
@@ -52,7 +41,7 @@ class Shared:
 
 
 class Case:
-    def __init__(self, rank: int, tune_spec: TuneSpec, opening: OpenCase, shared: Shared) -> None:
+    def __init__(self, rank: int, tune_spec: TuneSpec, opening: measurement.OpenCase, shared: Shared) -> None:
         self._rank, self._job, self._opening, self._shared = rank, tune_spec.job, opening, shared
         self._configs = tune_spec.configs
         self.ranking = Ranking(tune_spec.configs or ())
@@ -208,7 +197,7 @@ class Case:
                 f"{last[0].error}\nThis config was skipped, since {len(last)} before it failed in this way."
             )
             return SetupFailure(Fault(last[0].status, error))
-        answer = runner.ask(self._opening, key, Launch(key, True, LAUNCHES, self.ranking.bar()))
+        answer = runner.ask(self._opening, key, measurement.Launch(key, True, LAUNCHES, self.ranking.bar()))
         if not isinstance(answer, SetupFailure):
             setup_failures.clear()
             self._saved.write({key: as_measurement(answer)})
@@ -282,7 +271,7 @@ class Case:
         if (config := _plain(best.config)) is None:
             self._exported(best.key, Exported(None, "TileLang stores a config as JSON, and this one is not"))
             return
-        step = Export(best.key, config, best.latency_ms)
+        step = measurement.Export(best.key, config, best.latency_ms)
         self._shared.gpu_pool.give(
             self._rank,
             lambda runner: runner.ask(self._opening, step.key, step),

@@ -82,8 +82,6 @@ def of_sweep(sweep: Sweep) -> list[TuneSpec]:
                 )
             except SetupError as error:
                 raise SetupError(f"{sweep.path}, [[kernel]] {number}: {error}") from None
-    if not specs:
-        raise SetupError(f"{sweep.path}: no jobs: `exclude` removes every one.")
     return specs
 
 

@@ -48,7 +48,7 @@ class NodeActor:
             size += len(event[-1])
         return event
 
-    def stop(self) -> None:
+    def close(self) -> None:
         if self._handle:
             self._handle.close()
 

@@ -127,7 +127,7 @@ def _compare(theirs: str, folder: str) -> None:
 
 def stop_all(clients: Sequence[ActorClient]) -> None:
     """Close links, having given their workers a moment to end, so that none outlives the pool."""
-    stopping = [client._actor.stop.remote() for client in clients if client._is_open()]
+    stopping = [client._actor.close.remote() for client in clients if client._is_open()]
     if stopping:
         ray.wait(stopping, num_returns=len(stopping), timeout=_STOP_SECONDS)
     for client in clients:

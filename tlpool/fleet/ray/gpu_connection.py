@@ -9,15 +9,15 @@ import ray
 from tlpool.core.gpus import Profile
 from tlpool.errors import SetupError
 from tlpool.fleet import placement
-from tlpool.fleet.gpu_connection import GpuConnection, GpuHost
+from tlpool.fleet.gpu_connection import GpuConnection, LocalGpuConnection
 from tlpool.fleet.placement import Node
 from tlpool.fleet.ray import actor_client, cluster
 from tlpool.process.handle import WorkerGone
 
 
-class GpuActor(GpuHost):
-    def start(self, with_gpu: bool) -> None:
-        self._start(os.environ.get("CUDA_VISIBLE_DEVICES", "0") if with_gpu else "")
+class GpuActor(LocalGpuConnection):
+    def __init__(self, with_gpu: bool) -> None:
+        super().__init__(os.environ.get("CUDA_VISIBLE_DEVICES", "0") if with_gpu else "", reserved=True)
 
 
 class RayGpuConnection:
@@ -33,7 +33,7 @@ class RayGpuConnection:
             if self._client:
                 self._client.close()
             options = {"num_cpus": 0, "num_gpus": self._gpus, "label_selector": self._selector}
-            actor = ray.remote(GpuActor).options(max_concurrency=2, **options).remote()
+            actor = ray.remote(GpuActor).options(max_concurrency=2, **options).remote(bool(self._gpus))
             self._client = actor_client.ActorClient(self._node, actor)
         ready = actor.__ray_ready__.remote()
         while not ray.wait([ready], timeout=0.5)[0]:  # other work may hold the GPU for any time
@@ -44,7 +44,7 @@ class RayGpuConnection:
             self._client.require_same_code()
         except actor_client.NodeError as error:
             raise WorkerGone(str(error)) from None
-        self._call("start", bool(self._gpus))
+        self._call("open")
 
     def send(self, command: bytes) -> None:
         self._call("send", command)
