@@ -1,6 +1,8 @@
 """Compile TileLang kernels ahead of time, for any GPU type, into TileLang's own cache."""
 
+import sys
 from importlib import import_module
+from importlib.machinery import ModuleSpec
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -43,3 +45,26 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return [*__all__, "__version__"]
+
+
+class _ReleasedPaths:
+    """Imports the modules that an earlier release's pickled results name. Each has just that one name."""
+
+    MOVED = {  # noqa: RUF012
+        "tlpool.request": ("Param", "tlpool.results", "Param"),
+        "tlpool.ledger": ("_load", "tlpool.dispatch.job_state", "_load"),
+        "tlpool.cache.patience": ("Patience", "tlpool.cache.retry", "CacheRetry"),
+    }
+
+    def find_spec(self, name: str, *_: Any, **__: Any) -> ModuleSpec | None:
+        return ModuleSpec(name, self) if name in self.MOVED else None  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: Any) -> None:
+        old, home, new = self.MOVED[module.__name__]
+        setattr(module, old, getattr(import_module(home), new))
+
+
+sys.meta_path.append(_ReleasedPaths())

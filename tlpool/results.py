@@ -3,7 +3,7 @@
 import enum
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -63,8 +63,8 @@ class Artifact:
     shared_memory: int | None = None
     spills: int | None = None
     threads: int | None = None
-    _rejected: bool = field(default=False, repr=False, compare=False)  # by a compiler
     _load: Callable[[], Any] | None = field(default=None, repr=False, compare=False)
+    _rejected: bool = field(default=False, repr=False, compare=False)  # by a compiler
 
     @property
     def ok(self) -> bool:
@@ -94,6 +94,15 @@ class Artifact:
     def _read(self, pattern: str) -> str | None:
         files = self.path.glob(pattern) if self.path else ()
         return next((file.read_text("utf-8") for file in files), None)
+
+
+def _unpickle(artifact: Artifact, values: list[Any]) -> None:
+    """Pickles hold fields by position, and an earlier release's lack the last ones."""
+    for index, each in enumerate(fields(artifact)):
+        object.__setattr__(artifact, each.name, values[index] if index < len(values) else each.default)
+
+
+Artifact.__setstate__ = _unpickle  # type: ignore[attr-defined]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

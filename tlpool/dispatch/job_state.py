@@ -186,7 +186,7 @@ class JobState:
 
 def _load(cache: Cache, key: str, path: Path, request: Request | None = None) -> Any:
     """Pickled results hold this call, so its name and its first arguments stay."""
-    if note := notes.read(cache, key):
+    if note := notes.read(Cache(cache.roots), key):
         request = note.request
     if request is None or not path.is_dir():
         raise JobsFailed(f"Kernel {key} is no longer in the cache {cache.root}. Submit its job again.")

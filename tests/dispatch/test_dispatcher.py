@@ -1,0 +1,121 @@
+"""The dispatcher between a scripted fleet and a real cache."""
+
+import queue
+import threading
+from types import SimpleNamespace
+
+import pytest
+from msgspec.structs import replace
+
+from tests.support import caches
+from tlpool import Job
+from tlpool.cache.store import Cache
+from tlpool.core import gpus, messages, recording
+from tlpool.core.messages import Elaborated, KernelRequest, Outcome
+from tlpool.dispatch.dispatcher import Dispatcher
+from tlpool.dispatch.executor import Executor, JobGroup
+from tlpool.fleet.interface import WorkerLeft, WorkerMessage, WorkerOffer
+from tlpool.results import Status
+
+FIRST, SECOND, _ = (kernel.request for kernel in recording.read(caches.SAMPLES / "v1.tlrec"))
+WELL = Outcome(Status.BUILT)
+
+
+class Script:
+    """Stands for the workers: a test reads what they are sent, and answers for them."""
+
+    def __init__(self, folder):
+        self.sent, self.cache = queue.SimpleQueue(), Cache([folder])
+        self.cache.open()
+        self.executor = Executor(self.cache, Dispatcher(self.cache, self._fleet), 60, {}, True)
+        self.join("a")
+
+    def _fleet(self, emit):
+        self.emit = emit
+        idle = dict.fromkeys(["admit", "note_demand", "close"], lambda *_: None)
+        return SimpleNamespace(ships_code=False, send=lambda *pair: self.sent.put(pair), **idle)
+
+    def join(self, worker):
+        self.emit(WorkerOffer(worker, worker, frozenset(["cpu"]), 2))
+
+    def next(self, kind):
+        while not isinstance((pair := self.sent.get(timeout=30))[1], kind):
+            pass
+        return pair
+
+    def job(self, *requests):
+        (future,) = self.executor.submit([JobGroup([Job("kernels:any")], gpus.resolve("cpu"))])
+        self.elaborate(*requests)
+        return future
+
+    def elaborate(self, *requests):
+        worker, command = self.next(messages.Elaborate)
+        self.emit(WorkerMessage(worker, Elaborated(command.id, WELL, tuple(map(KernelRequest, requests)))))
+
+    def stall(self, request):
+        """Holds up the lookups of one key, as a shared file system may."""
+        began, go_on, find = threading.Event(), threading.Event(), self.cache.find
+
+        def slow(path, *rest):
+            if path == request.entry:
+                began.set()
+                assert go_on.wait(30)
+            return find(path, *rest)
+
+        self.cache.find = slow
+        return began, go_on
+
+
+@pytest.fixture
+def script(cache):
+    yield (made := Script(cache))
+    made.executor.close(cancel=True)
+
+
+def test_a_slow_lookup_holds_up_no_other_job(script):
+    began, go_on = script.stall(FIRST)
+    script.job(FIRST)
+    assert began.wait(30)
+    script.job(SECOND)
+    assert script.next(messages.Build)[1].request.key == SECOND.key
+    go_on.set()
+    assert script.next(messages.Build)[1].request.key == FIRST.key
+
+
+def test_a_job_whose_worker_is_lost_during_its_lookup_runs_again(script):
+    began, go_on = script.stall(FIRST)
+    script.job(FIRST)
+    assert began.wait(30)
+    script.emit(WorkerLeft("a", "it died"))
+    script.join("b")
+    go_on.set()
+    script.elaborate(SECOND)
+    worker, build = script.next(messages.Build)
+    assert (worker, build.request.key) == ("b", SECOND.key)
+
+
+def test_a_key_whose_build_ends_during_a_lookup_is_looked_up(script):
+    earlier = script.job(FIRST)
+    _, build = script.next(messages.Build)
+    began, go_on = script.stall(SECOND)
+    script.job(FIRST, SECOND)
+    assert began.wait(30)
+    script.emit(
+        WorkerMessage("a", messages.Built(build.id, WELL, (replace(caches.kernel("a"), path=FIRST.entry),)))
+    )
+    assert earlier.result(30).status == "built"
+    go_on.set()
+    assert script.next(messages.Build)[1].request.key == SECOND.key
+
+
+@pytest.mark.parametrize("requests", [(FIRST,), (FIRST, SECOND)])
+def test_tir_goes_only_to_a_worker_that_lacks_it(script, requests):
+    script.job(*requests)
+    builds = [script.next(messages.Build)[1] for _ in requests]
+    assert {build.request.tir + build.request.script for build in builds} == {b""}
+    for _ in range(8):  # more than a task's attempts
+        script.emit(WorkerMessage("a", messages.Lost(builds[0].id, "it was forgotten", blame=False)))
+        assert script.next(messages.Build)[1].request == FIRST
+    script.emit(WorkerLeft("a", "it died"))
+    script.join("b")
+    assert {script.next(messages.Build)[1].request.tir for _ in requests} == {each.tir for each in requests}

@@ -1,0 +1,33 @@
+"""A program and the pickles of release 15008c2 keep working. The samples are never regenerated."""
+
+import dataclasses
+import pickle
+import subprocess
+import sys
+
+import pytest
+
+import tlpool
+from tests.support import caches, commands
+
+JOBS, REPORT, TUNED = pickle.loads((caches.SAMPLES / "v1.pickle").read_bytes())
+
+
+def test_pickled_results_open_whole():
+    assert tlpool.grid("v1_program:fill", {"value": [1, 2]}, args=[tlpool.Tensor([3], "float32")]) == JOBS
+    assert (REPORT.counts["built"], REPORT.counts["cached"], TUNED.trials[0].latency_ms) == (1, 1, 0.5)
+    (artifact,) = REPORT.results[1].artifacts
+    assert (artifact.name, artifact.params[0].shape, artifact.backend) == ("main", (3,), "cython")
+    assert pickle.loads(pickle.dumps(dataclasses.replace(artifact))) == artifact
+    with pytest.raises(tlpool.JobsFailed, match=f"{artifact.key} is no longer in the cache"):
+        REPORT.results[1].load()
+
+
+@pytest.mark.slow
+def test_the_program_runs_and_the_pickled_jobs_are_its_own(cache, tmp_path, monkeypatch):
+    program = [sys.executable, caches.SAMPLES / "v1_program.py", cache, tmp_path / "now.pickle"]
+    subprocess.run(program, env=commands.environment(), check=True)
+    monkeypatch.syspath_prepend(caches.SAMPLES)
+    with tlpool.Pool("cpu", cache) as pool:
+        results = pool.warm(JOBS).results
+    assert [result.status for result in results] == ["cached", "cached"]
