@@ -153,8 +153,6 @@ class Draw:
             asserts=rng.random() < 0.4,
             header=rng.choice([None, None, None, "direct", "nested"]),
         )
-        if draw.path == "not UTF-8":  # TVM refuses such a path in a kernel or its flags
-            draw.header, draw.asserts, draw.edit = None, False, draw.edit.replace("header", "none")
         draw.header = draw.header or ("nested" if draw.edit == "header" else None)
         draw.named = (draw.named or draw.edit == "source") and draw.edit != "global"
         if draw.edit == "source" and draw.argument == "dataclass":  # the caller would hold the old class
@@ -167,12 +165,14 @@ class Draw:
 
     @property
     def folder(self):
-        name = {"spaces": "my é project", "not UTF-8": os.fsdecode(b"caf\xe9")}.get(self.path, "project")
+        name = "my é project" if self.path == "spaces" else "project"
         return Path(f"{name}{self.number}").absolute()
 
     @property
     def typed(self):
-        return Path(f"link{self.number}").absolute() if self.path == "linked" else self.folder
+        # Only a link is not UTF-8, since TileLang itself refuses a kernel from such a folder.
+        link = {"linked": "link", "not UTF-8": os.fsdecode(b"caf\xe9")}.get(self.path)
+        return Path(f"{link}{self.number}").absolute() if link else self.folder
 
     @property
     def file(self):
@@ -186,7 +186,7 @@ class Draw:
             self.typed.symlink_to(self.folder)
         include = Path(f"include{self.number}").absolute()
         include.mkdir(exist_ok=True)
-        place = "__device__ " * (self.gpu != "cpu")
+        place = 'extern "C" ' if self.gpu == "cpu" else "__device__ "
         (include / "scale.h").write_text(
             f"{place}inline float scale(float x) {{ return x * {self.scale}f; }}"
         )
