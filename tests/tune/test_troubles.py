@@ -62,7 +62,7 @@ class TestOnOnePool:
             )
         later = shared_pool.tune(TUNED, [SLOW, killed])
         assert (later.config, later.partial) == (killed, False)
-        for tuned, cause in zip(troubled, ["Killed", "No space left"], strict=True):
+        for tuned, cause in zip(troubled, ["was killed", "No space left"], strict=True):
             assert (tuned.config, tuned.partial) == (SLOW, True)
             assert "1 config could not be measured" in said(tuned) and cause in said(tuned)
 

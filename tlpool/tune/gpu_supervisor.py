@@ -50,8 +50,9 @@ class GpuSupervisor:
                 TrialStatus.TIMEOUT, f"The deadline of {command.timeout:g} s passed in the GPU process."
             )
         except (TaskFailure, RetryableError) as error:
+            cause = error.error if isinstance(error, TaskFailure) else f"The GPU process was lost: {error}."
             printed = self._child.output.take()[-_KEPT_OUTPUT:]
-            reply = Fault(TrialStatus.CRASHED, f"{error}\n{printed}".strip())
+            reply = Fault(TrialStatus.CRASHED, f"{cause}\n{printed}".strip())
         self._child.output.take()
         if isinstance(reply, Fault):
             await self._end_child()
