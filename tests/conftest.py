@@ -20,8 +20,8 @@ hypothesis.settings.load_profile("seeded")
 
 
 # Longest first, and the quick files last, so that parallel test processes end together.
-LONGEST = """same_machine_code cluster faults sweeps docs serving environment forms misses campaign targets
-    command commands old_tilelang"""
+LONGEST = """conformance same_machine_code cluster faults sweeps docs serving environment forms misses
+    campaign targets command commands unknown_release"""
 
 
 def pytest_collection_modifyitems(items):

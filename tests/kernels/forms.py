@@ -116,6 +116,12 @@ def tuned_inside():
     return tuner.set_compile_args(out_idx=[-1]).run(enable_grouped_compile=True)
 
 
+@tilelang.autotune(configs=[{"step": 6.0}, {"step": 7.0}])
+@tilelang.jit(out_idx=[-1])
+def tuned_on_any_release(n, step=1.0):
+    return program(n, step=step)
+
+
 def nothing():
     return None
 

@@ -1,4 +1,4 @@
-"""Running the tlpool command, on either supported TileLang."""
+"""Running the tlpool command, on any installed TileLang."""
 
 import os
 import subprocess
@@ -9,21 +9,44 @@ import typer
 
 from tests.support import stock
 from tlpool import cli
+from tlpool.adapter.releases import known
 
-OLD_TILELANG = Path(sys.prefix, "tilelang-0.1.12")  # scripts/setup installs both of these
+NEWEST = known.RELEASES[-1]  # the one in .venv itself
 OTHER_NVCC = Path(os.environ.get("OTHER_NVCC") or Path(sys.prefix, "other-nvcc"))
 TLPOOL = (sys.executable, "-m", "tlpool")
 
 
-def environment(version="0.1.16", **settings):
-    assert version == "0.1.16" or OLD_TILELANG.is_dir(), "run `scripts/setup dev`"
-    first = [OLD_TILELANG] * (version == "0.1.12")
-    path = [*first, stock.ROOT, stock.KERNELS, os.environ.get("PYTHONPATH")]
+def tilelang_path(version):
+    """What goes first on the path for that release, or for the TileLang in that folder."""
+    if version == NEWEST:
+        return []
+    folder = version if isinstance(version, Path) else _folder_of(version)
+    assert folder.is_dir(), f"run `scripts/setup dev`, or `scripts/conformance {version}`"
+    return [folder]
+
+
+def tested_releases():
+    """The oldest and the newest, unless `scripts/conformance` names another."""
+    return os.environ.get("TLPOOL_TEST_RELEASES", f"{known.RELEASES[0]} {NEWEST}").split()
+
+
+def installed_releases():
+    if "TLPOOL_TEST_RELEASES" in os.environ:
+        return tested_releases()
+    return [version for version in known.RELEASES if version == NEWEST or _folder_of(version).is_dir()]
+
+
+def _folder_of(version):
+    return Path(os.environ.get("TILELANG_RELEASES") or sys.prefix, f"tilelang-{version}")
+
+
+def environment(version=NEWEST, **settings):
+    path = [*tilelang_path(version), stock.ROOT, stock.KERNELS, os.environ.get("PYTHONPATH")]
     settings = {"PYTHONPATH": os.pathsep.join(map(str, filter(None, path))), **settings}
     return {**os.environ, **{name: str(value) for name, value in settings.items()}}
 
 
-def tlpool(*words, status=0, cwd=None, version="0.1.16", **settings):
+def tlpool(*words, status=0, cwd=None, version=NEWEST, **settings):
     done = subprocess.run(
         [*TLPOOL, *map(str, words)],
         cwd=cwd,

@@ -3,6 +3,7 @@
 import sys
 from typing import Any
 
+from tlpool.adapter import upstream
 from tlpool.adapter.user_code import fingerprint
 from tlpool.core.build_context import UNKNOWN
 
@@ -15,15 +16,13 @@ _functions: dict[str, Any] = {}
 def remember_stock() -> None:
     """Note TileLang's own compile callbacks, before any user code runs, and from now on the user's."""
     _stock.update({name: _handle(name) for name in COMPILERS})
-    core = sys.modules["tvm_ffi"].core
-    register = core._register_global_func
+    upstream.patch("_register_global_func", _register)
 
-    def noting(name: str, function: Any, override: bool) -> Any:
-        registered = register(name, function, override)
-        _functions[name] = function  # TVM's registry does not give a Python function back
-        return registered
 
-    core._register_global_func = noting
+def _register(stock: Any, name: str, function: Any, override: bool) -> Any:
+    result = stock(name, function, override)
+    _functions[name] = function  # TVM's registry does not give a Python function back
+    return result
 
 
 def registered() -> tuple[str, ...]:

@@ -4,7 +4,6 @@ import functools
 import inspect
 import itertools
 import os
-import sys
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,13 +12,9 @@ from typing import Any
 import msgspec
 import tilelang
 from tilelang.autotuner.param import AutotuneResult
-from tilelang.autotuner.tuner import AutoTuner
-from tilelang.cache.kernel_cache import KernelCache
-from tilelang.jit import JITImpl
-from tilelang.language.eager.builder import JITFunc
 
-from tlpool.adapter import environment, keys
-from tlpool.adapter.releases import versions
+from tlpool.adapter import environment, keys, upstream
+from tlpool.adapter.releases import known, versions
 from tlpool.adapter.simulated_gpu import device, fake_ops
 from tlpool.adapter.simulated_gpu.stand_in import StandIn
 from tlpool.adapter.user_code.tracebacks import explain
@@ -86,29 +81,18 @@ def tuner_name() -> str | None:
 
 def install() -> None:
     """From now on this process compiles nothing through TileLang's cache."""
-    KernelCache.cached = _cached
-    AutoTuner.run = _tune
-    vars(sys.modules["tilelang.jit"])["_par_compile_process"] = _par_compile_here
-    _after(JITImpl, "__post_init__", _drop_debug_output)
-    _after(JITImpl, "__call__", _note_remembered)
-    _after(JITFunc, "get_tir", _check_keywords)
-    _after(JITFunc, "_is_lazy_style", _check_keywords_early)
+    upstream.patch("KernelCache.cached", _cached)
+    upstream.patch("AutoTuner.run", _tune)
+    upstream.patch("_par_compile_process", _par_compile_here)
+    upstream.patch("JITImpl.__post_init__", _drop_debug_output)
+    upstream.patch("JITImpl.__call__", _note_remembered)
+    if known.release(tilelang.__version__):  # these only improve an error, and read much of a jit function
+        upstream.patch("JITFunc.get_tir", functools.partial(_check_keywords, False))
+        upstream.patch("JITFunc._is_lazy_style", functools.partial(_check_keywords, True))
     fake_ops.install()
 
 
-def _after(owner: type, method: str, hook: Callable[..., None]) -> None:
-    stock = getattr(owner, method)
-
-    @functools.wraps(stock)
-    def wrapper(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        result = stock(self, *args, **kwargs)
-        hook(self, result, kwargs)
-        return result
-
-    setattr(owner, method, wrapper)
-
-
-def _cached(cache: Any, /, *args: Any, **kwargs: Any) -> StandIn:
+def _cached(_: Any, cache: Any, /, *args: Any, **kwargs: Any) -> StandIn:
     if not tilelang.is_cache_enabled():
         raise RuntimeError("This code turns TileLang's cache off, so it would not use what tlpool builds.")
     key, inputs = keys.key_of(cache, *args, **kwargs)
@@ -118,52 +102,55 @@ def _cached(cache: Any, /, *args: Any, **kwargs: Any) -> StandIn:
     return StandIn(inputs, lambda: recorder.note(captured))
 
 
-def _par_compile_here(*args: Any, **kwargs: Any) -> list[Any]:
+def _par_compile_here(_: Any, /, *args: Any, **kwargs: Any) -> list[Any]:
     options = dict(inspect.signature(tilelang.par_compile).bind(*args, **kwargs).arguments)
     return list(tilelang.par_compile(**{**options, "num_workers": 1}, executor="thread"))
 
 
-def _drop_debug_output(jit: Any, *_: Any) -> None:
+def _drop_debug_output(stock: Any, jit: Any) -> None:
+    stock(jit)
     jit.debug_root_path = None  # TileLang would write the device source there, and a stand-in has none
 
 
-def _note_remembered(jit: Any, result: Any, *_: Any) -> None:
+def _note_remembered(stock: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A kernel that the module made at import comes from TileLang's memory, yet the job asked for it."""
-    if isinstance(result, StandIn):
+    if isinstance(result := stock(*args, **kwargs), StandIn):
         result.note_use()
+    return result
 
 
-def _check_keywords(func: Any, tir: Any, kwargs: dict[str, Any]) -> None:
-    """An eager kernel takes any keyword, since some name its constants, and ignores the rest."""
-    parameters = func.signature.parameters
+def _check_keywords(early: bool, stock: Any, func: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """An eager kernel takes any keyword, since some name its constants, and ignores the rest.
+
+    A lazy one is checked `early`: TileLang takes it for an eager one, and then blames something else.
+    """
+    result, parameters = stock(func, *args, **kwargs), func.signature.parameters
     unknown = recorder.keywords & kwargs.keys() - parameters.keys()
-    if not unknown or any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
-        return
-    constants = {
-        match[3] for template in func.p1_cache.values() for match in (template.matcher or {}).values()
-    }
+    if (
+        not unknown
+        or (early and func.tensor_args)
+        or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    ):
+        return result
+    templates = upstream.get("p1_cache", func).values()
+    constants = {match[3] for template in templates for match in (template.matcher or {}).values()}
     for name in sorted(unknown - constants):
         hint = nearest(name, [*parameters, *constants])
         raise TypeError(f"{func.__name__}() has no parameter or constant {name!r}.{hint}")
-
-
-def _check_keywords_early(func: Any, lazy: bool, kwargs: dict[str, Any]) -> None:
-    """TileLang takes a lazy kernel with a wrong keyword for an eager one, and then blames something else."""
-    if not func.tensor_args:
-        _check_keywords(func, None, kwargs)
+    return result
 
 
 def picks_a_config(tuner: Any, configs: Sequence[Mapping[str, Any]]) -> bool:
     """TileLang does not tune a call that gives a tunable argument itself."""
-    args, keywords = tuner._kernel_parameters or ((), ())
+    args, keywords = upstream.get("_kernel_parameters", tuner) or ((), ())
     given = {*dict(keywords), *list(inspect.signature(tuner.fn).parameters)[: len(args)]}
     return any(given & config.keys() - {"pass_configs"} for config in configs[:1])
 
 
-def _tune(tuner: Any, *_: Any, **__: Any) -> Any:
+def _tune(_stock: Any, tuner: Any, *_: Any, **__: Any) -> Any:
     """Ask for every config and measure none. The first good one stands for the winner."""
-    compile_config, _elaborate = tuner._ensure_jit_functions()
-    args, keywords = tuner._kernel_parameters or ((), ())
+    compile_config, _elaborate = upstream.get("_ensure_jit_functions", tuner)()
+    args, keywords = upstream.get("_kernel_parameters", tuner) or ((), ())
     configs = list(tuner.configs(*args, **dict(keywords)) if callable(tuner.configs) else tuner.configs)
     if not configs:
         raise ValueError("The `@autotune` kernel has no configs.")

@@ -5,19 +5,13 @@ import os
 from collections.abc import Mapping
 
 from tlpool.adapter import toolchain
+from tlpool.adapter.environment import CUTEDSL_SETTINGS
 from tlpool.core import headers
 from tlpool.core.build_context import UNKNOWN, BuildContext
 from tlpool.core.request import Request
 
 _SPANS = "TILELANG_ENABLE_IR_SPAN"
-_CUTEDSL = (
-    "CUTE_DSL_DEBUG",
-    "CUTE_DSL_LINEINFO",
-    "CUTE_DSL_ENABLE_ASSERTIONS",
-    "CUTE_DSL_COMPILER_OPT",
-    "CUTE_DSL_COMPILER_BACKEND",
-)
-VARIABLES = (*headers.NVCC_FLAGS, *_CUTEDSL, _SPANS)
+VARIABLES = (*headers.NVCC_FLAGS, *CUTEDSL_SETTINGS, _SPANS)
 
 
 def recorded(request: Request, env: Mapping[str, str]) -> BuildContext:
@@ -27,7 +21,7 @@ def recorded(request: Request, env: Mapping[str, str]) -> BuildContext:
 
 def of(request: Request, env: Mapping[str, str], callbacks: Mapping[str, str]) -> BuildContext:
     uses_nvcc = request.kind == "cuda" and request.backend != "nvrtc" and "nvrtc" not in request.toolchain
-    names = headers.NVCC_FLAGS * uses_nvcc + _CUTEDSL * (request.backend == "cutedsl")
+    names = headers.NVCC_FLAGS * uses_nvcc + CUTEDSL_SETTINGS * (request.backend == "cutedsl")
     variables = {name: value for name in names if (value := env.get(name, "").strip())}
     has_lines = (request.pass_configs or {}).get("tl.emit_line_directives")
     if has_lines and env.get(_SPANS, "1").lower() not in ("1", "true", "yes", "on"):
@@ -36,9 +30,7 @@ def of(request: Request, env: Mapping[str, str], callbacks: Mapping[str, str]) -
         headers.digests(request, variables, working_folder()),
         dict(callbacks),
         variables,
-        _nvcc(*map(os.environ.get, toolchain.NVCC_VARIABLES))
-        if uses_nvcc and not request.toolchain
-        else None,
+        _nvcc() if uses_nvcc and not request.toolchain else None,
     )
 
 
@@ -49,7 +41,7 @@ def counterpart(built: BuildContext) -> BuildContext:
         {path: digest for path in built.headers if (digest := headers.digest(path))},
         built.callbacks,
         {name: value for name in names if (value := os.environ.get(name, "").strip())},
-        built.nvcc and _nvcc(*map(os.environ.get, toolchain.NVCC_VARIABLES)),
+        built.nvcc and _nvcc(),
     )
 
 
@@ -67,6 +59,10 @@ def working_folder() -> str:
         return os.sep
 
 
+def _nvcc() -> str | None:
+    return _nvcc_found_by(*map(os.environ.get, toolchain.NVCC_VARIABLES))
+
+
 @functools.cache
-def _nvcc(*_where_it_is_looked_for: str | None) -> str | None:
+def _nvcc_found_by(*_variables: str | None) -> str | None:
     return toolchain.nvcc_version()

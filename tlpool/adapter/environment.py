@@ -4,13 +4,21 @@ import contextlib
 import json
 import math
 import os
-import pkgutil
 import re
 import sys
 from collections.abc import Mapping, Sequence
 
+from tlpool.adapter import upstream
+from tlpool.core import gpus, headers
 from tlpool.errors import SetupError
 
+CUTEDSL_SETTINGS = (
+    "CUTE_DSL_DEBUG",
+    "CUTE_DSL_LINEINFO",
+    "CUTE_DSL_ENABLE_ASSERTIONS",
+    "CUTE_DSL_COMPILER_OPT",
+    "CUTE_DSL_COMPILER_BACKEND",
+)
 # These change a key or a binary, so a recording keeps them. Paths are absent: a node keeps its own.
 BUILD_SETTINGS = (
     "TILELANG_DEFAULT_TARGET",
@@ -20,13 +28,8 @@ BUILD_SETTINGS = (
     "TILELANG_ENABLE_IR_SPAN",
     "TILELANG_KERNEL_CACHE_USE_LIB_STAMP",
     "TILELANG_HIP_SAVE_TEMP_FILES",
-    "NVCC_PREPEND_FLAGS",
-    "NVCC_APPEND_FLAGS",
-    "CUTE_DSL_DEBUG",
-    "CUTE_DSL_LINEINFO",
-    "CUTE_DSL_ENABLE_ASSERTIONS",
-    "CUTE_DSL_COMPILER_OPT",
-    "CUTE_DSL_COMPILER_BACKEND",
+    *headers.NVCC_FLAGS,
+    *CUTEDSL_SETTINGS,
 )
 _TIMEOUT = "TILELANG_COMPILE_TIMEOUT_SECONDS"
 # These change the log, or how long a compile may take.
@@ -48,6 +51,7 @@ _NODES_OWN = re.compile(
     r"|(LD|RAY|TLPOOL|TILELANG|TVM|CUDA|ROCM|HIP|NVCC|CUTE_DSL|PYTORCH|TORCHINDUCTOR|KMP)_\w+|PYTHON\w+"
     r"|TL_\w+_PATH|TL_LOWER_TRACE\w*|PYTEST_CURRENT_TEST"
 )
+_TRACERS = {"get_pass_diff_mode": "install_pass_diff_hook", "get_lower_trace_mode": "lower_trace.enable"}
 _cache: dict[str, str | None] = {}
 
 
@@ -55,7 +59,8 @@ def setting(name: str) -> str | None:
     """A variable as TileLang would read it here: set through `tilelang.env`, else in the environment."""
     module = sys.modules.get("tilelang.env")
     for variable in vars(module.Environment).values() if module else ():
-        if getattr(variable, "key", None) == name and (forced := variable._forced_value) is not None:
+        forced = upstream.get("_forced_value", variable) if getattr(variable, "key", None) == name else None
+        if forced is not None:
             return json.dumps(dict(forced)) if isinstance(forced, Mapping) else str(forced)
     return os.environ.get(name)
 
@@ -115,20 +120,21 @@ def adopt(settings: Mapping[str, str], unset: Sequence[str] = ()) -> None:
     if "tilelang" not in sys.modules:
         return
     # TileLang acts on these three only while it is imported.
-    vars(sys.modules["tilelang.env"])["TILELANG_HIP_SAVE_TEMP_FILES"] = os.environ.get(
-        "TILELANG_HIP_SAVE_TEMP_FILES", "0"
-    )
-    env = sys.modules["tilelang"].env
-    if env.get_pass_diff_mode():
-        pkgutil.resolve_name("tilelang.utils.pass_diff_hook:install_pass_diff_hook")()
-    if hasattr(env, "get_lower_trace_mode") and env.get_lower_trace_mode():
-        pkgutil.resolve_name("tilelang.tools.lower_trace:enable")()
+    upstream.patch("TILELANG_HIP_SAVE_TEMP_FILES", os.environ.get("TILELANG_HIP_SAVE_TEMP_FILES", "0"))
+    for mode, enable in _TRACERS.items():
+        if (is_wanted := upstream.get(mode, sys.modules["tilelang"].env)) and is_wanted():
+            upstream.get(enable)()
+
+
+def card_in_use() -> gpus.Profile | None:
+    """None until the program has started CUDA, since asking sooner would spoil its forks."""
+    cuda = sys.modules["torch"].cuda
+    return gpus.find(cuda.get_device_name()) if cuda.is_initialized() else None
 
 
 def nvcc_flags() -> list[list[str]]:
     """The words that go before and after nvcc's own. It keeps double quotes, and spaces inside them."""
-    texts = (os.environ.get(f"NVCC_{end}_FLAGS", "") for end in ("PREPEND", "APPEND"))
-    return [re.findall(r'(?:"[^"]*"|\S)+', text) for text in texts]
+    return [re.findall(r'(?:"[^"]*"|\S)+', os.environ.get(name, "")) for name in headers.NVCC_FLAGS]
 
 
 def compile_timeout(settings: Mapping[str, str]) -> float | None:

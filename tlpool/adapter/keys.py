@@ -1,29 +1,31 @@
 """Between a call of TileLang's cache and a `Request`, both ways. TileLang computes every key."""
 
 import copy
+import functools
 import json
 import os
+import platform
+import threading
 import zlib
 from collections.abc import Callable
 from contextvars import ContextVar
-from pathlib import PurePosixPath
 from typing import Any
 
 import msgspec
+import tilelang
 from tilelang import tvm
-from tilelang.cache.kernel_cache import KernelCache
 
-from tlpool.adapter import callbacks, context
+from tlpool.adapter import callbacks, context, toolchain, upstream
 from tlpool.adapter.releases import versions
 from tlpool.core.request import Request
 from tlpool.results import Param
 
 Keyed = tuple[str, dict[str, Any]]  # a key, and the inputs that it was made from
 
-stock_cached = KernelCache.cached
-_stock_generate_key = KernelCache._generate_key
+stock_cached = upstream.get("KernelCache.cached")
+listeners: list[Callable[[Keyed], None]] = []  # hear of each key that TileLang is about to look up
 _probing: ContextVar[bool] = ContextVar("probing", default=False)
-_listeners: list[Callable[[str, dict[str, Any]], None]] = []
+_routing = threading.Lock()
 
 
 class _KeyFound(Exception):
@@ -50,15 +52,14 @@ class _Printed:
         return getattr(self._func, name)
 
 
-def listen(listener: Callable[[str, dict[str, Any]], None]) -> None:
-    """Hear of each key that TileLang is about to look up."""
-    KernelCache._generate_key = _generate_key
-    _listeners.append(listener)
+@functools.cache
+def install() -> None:
+    upstream.patch("KernelCache._generate_key", _generate_key)
 
 
 def probe(call: Callable[[], object]) -> Keyed | None:
     """Run a call as far as its first key. None if it returned without making one."""
-    KernelCache._generate_key = _generate_key
+    install()
     token = _probing.set(True)
     try:
         call()
@@ -76,25 +77,25 @@ def key_of(cache: Any, *args: Any, **kwargs: Any) -> Keyed:
     raise RuntimeError("TileLang compiled without making a key. This version of it is not supported.")
 
 
-def _generate_key(cache: Any, *args: Any, **inputs: Any) -> str:
+def _generate_key(stock: Any, cache: Any, /, *args: Any, **inputs: Any) -> str:
     if args or not inputs.keys() >= {"func", "out_idx", "target", "pass_configs"}:  # a library's own call
-        return str(_stock_generate_key(cache, *args, **inputs))
+        return str(stock(cache, *args, **inputs))
     func = _Printed(inputs["func"])
-    key: str = _stock_generate_key(cache, **{**inputs, "func": func})
+    key: str = stock(cache, **{**inputs, "func": func})
     aliases = [
-        _stock_generate_key(cache, **{**inputs, "func": func, "out_idx": form})
+        stock(cache, **{**inputs, "func": func, "out_idx": form})
         for form in versions.other_out_idx(inputs["func"], inputs["out_idx"])
     ]
     inputs.update(script=func.text, aliases=tuple(aliases))
     if _probing.get():
         raise _KeyFound(key, inputs)
-    for listener in _listeners:
-        listener(key, inputs)
+    for listener in listeners:
+        listener((key, inputs))
     return key
 
 
 def entry_of(key: str) -> str:
-    return str(PurePosixPath(KernelCache._get_cache_namespace(), KernelCache.cache_root_dir, key))
+    return toolchain.entry_path(tilelang.__version__, platform.machine(), key)
 
 
 def to_request(key: str, inputs: dict[str, Any]) -> Request:
@@ -123,13 +124,23 @@ def to_request(key: str, inputs: dict[str, Any]) -> Request:
 
 def to_call(request: Request) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
     """A cache, and the arguments for its `cached` that ask for this request again."""
-    cache, options = versions.cache_for(request)
-    func = tvm.ir.load_json(zlib.decompress(request.tir).decode())
-    return (
-        cache,
-        (func, copy.copy(request.out_idx), *map(_Repr, request.extra_args)),
-        {**options, "pass_configs": request.pass_configs, "compile_flags": request.compile_flags},
-    )
+    caller = threading.get_ident()
+
+    def route(stock: Any, cache: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return (cache, args, kwargs) if threading.get_ident() == caller else stock(cache, *args, **kwargs)
+
+    with _routing, upstream.patch("KernelCache.cached", route):
+        call: tuple[Any, tuple[Any, ...], dict[str, Any]] = upstream.get("cache.cached")(
+            tvm.ir.load_json(zlib.decompress(request.tir).decode()),
+            copy.copy(request.out_idx),
+            *map(_Repr, request.extra_args),
+            target=versions.target_from(request.target),
+            target_host=request.target_host and versions.target_from(request.target_host),
+            execution_backend=request.backend,
+            pass_configs=request.pass_configs,
+            compile_flags=request.compile_flags,
+        )
+    return call
 
 
 def _param(buffer: Any, var: Any) -> Param:

@@ -1,11 +1,12 @@
 """Importing TileLang once, in the process that all others are forked from."""
 
+import contextlib
 import gc
 import tempfile
 from pathlib import Path
 
-from tlpool.adapter import callbacks, environment, toolchain
-from tlpool.adapter.releases import versions
+from tlpool.adapter import callbacks, environment, toolchain, upstream
+from tlpool.adapter.releases import speedups
 from tlpool.adapter.speedups import heap, z3_cache
 from tlpool.nvcc.host import HostBuild
 
@@ -15,23 +16,23 @@ def start(scratch: Path) -> HostBuild | None:
     gc.disable()  # importing makes many objects and no garbage
     heap.keep_small()
     environment.adopt({})  # TileLang installs some tracing for good while it is imported
-    with z3_cache.installed_after(scratch):
+    with z3_cache.installed_after(scratch) if "z3_cache" in speedups.on() else contextlib.nullcontext():
         import torch
 
         torch.set_num_threads(1)  # a fork after a threaded op hangs at its next one
-        versions.require_hooks()
+        upstream.require()
     from tlpool.adapter import capture, own_kernels
     from tlpool.adapter.lowering import lower
-    from tlpool.adapter.simulated_gpu import device  # noqa: F401
     from tlpool.adapter.speedups import ast_cache
     from tlpool.adapter.user_code import elaborate  # noqa: F401
 
     capture.install()
     callbacks.remember_stock()
-    ast_cache.install(scratch / "rewrites")
+    if "ast_cache" in speedups.on():
+        ast_cache.install(scratch / "rewrites")
 
     stub = None
-    if toolchain.find_nvcc():
+    if "pooled_nvcc" in speedups.on() and toolchain.find_nvcc():
         recorder = capture.begin()
         own_kernels.matmul()
         (captured,) = recorder.captured.values()

@@ -1,6 +1,8 @@
 """Which TileLang and which nvcc this machine would use, found without importing TileLang."""
 
+import functools
 import importlib.metadata
+import logging
 import os
 import platform
 import re
@@ -10,7 +12,8 @@ from pathlib import Path
 
 import msgspec
 
-from tlpool.adapter import environment
+from tlpool.adapter import environment, upstream
+from tlpool.adapter.releases import known
 from tlpool.core.gpus import Profile
 from tlpool.core.request import Request
 from tlpool.errors import SetupError
@@ -43,13 +46,18 @@ class Toolchain(msgspec.Struct, frozen=True):
         """The request as a program on this machine would make it, but for the key, which is not known."""
         if self.tilelang is None:
             return request
-        public, _, local = self.tilelang.partition("+")
-        version = "_".join([public, *re.findall(r"[^\W_]+", local)])  # as TileLang names its folder
         stamp = dict(request.toolchain)
         if self.nvcc and "nvcc" in stamp:
             stamp["nvcc"] = self.nvcc
-        entry = f"{version}/linux-{self.machine}/kernels/{request.key}"
+        entry = entry_path(self.tilelang, self.machine, request.key)
         return msgspec.structs.replace(request, entry=entry, toolchain=stamp)
+
+
+def entry_path(version: str, machine: str, key: str) -> str:
+    """Where that TileLang keeps a kernel, relative to a cache root."""
+    public, _, local = version.partition("+")
+    folder = "_".join([public, *re.findall(r"[^\W_]+", local)])
+    return f"{folder}/linux-{machine}/kernels/{key}"
 
 
 def describe() -> Toolchain:
@@ -58,15 +66,25 @@ def describe() -> Toolchain:
 
 def require(profile: Profile) -> None:
     """Refuse at once a GPU type that this machine has no compiler for."""
-    if version_of("tilelang") is None:
+    if (version := version_of("tilelang")) is None:
         raise SetupError("TileLang is not installed. Run `pip install tilelang`.")
-    if release() == "0.1.12" and os.pathsep in (environment.setting("TILELANG_CACHE_DIR") or ""):
+    if os.pathsep in (environment.setting(environment.CACHE_DIR) or "") and not known.reads_a_list_of_caches(
+        version
+    ):
         raise SetupError(
-            "TILELANG_CACHE_DIR is a list of folders, which TileLang 0.1.12 cannot read. Name one."
+            f"TILELANG_CACHE_DIR is a list of folders, which TileLang {version} cannot read. Name one."
         )
+    if not known.release(version):
+        _enter_plain_mode(version)
     require_nvcc(profile)
     if not any(map(shutil.which, (os.environ.get("CXX", "g++"), "clang++", "c++"))):
         raise SetupError("TileLang needs a C++ compiler, and none was found. Install g++.")
+
+
+@functools.cache
+def _enter_plain_mode(version: str) -> None:
+    upstream.require_in_source(version)
+    logging.getLogger("tlpool").warning(known.plain_notice(version))
 
 
 def require_nvcc(profile: Profile) -> None:

@@ -1,7 +1,7 @@
 """What makes a cache entry whole: a kernel's folder, a tuning result's, or a device binary's.
 
 Entries are told apart by their shape. Tuning results and older entries have no index of hashes. An older
-device binary is a lone file, which is read as an entry of one file.
+device binary is a lone file, which is read as an entry of that file and any sidecar.
 """
 
 import hashlib
@@ -15,11 +15,12 @@ from tlpool.core.messages import Entry
 
 BINARIES = "cuda-binaries"
 TUNED = "autotuner"
-KNOWN_VERSIONS = ("0.1.12", "0.1.16")
+KNOWN_VERSIONS = ("0.1.12", "0.1.13", "0.1.14", "0.1.15", "0.1.16")
+SIDECAR = ".sha256"  # 0.1.14 keeps a lone file's hash beside it, and does without one that is missing
 _MANIFEST = "manifest.json"
 _METADATA = "metadata.json"
 _STEMS = ("device_kernel", "host_kernel", "params")  # CuTeDSL's sources end in .py, the others' in .cu
-_INDEXED_PARAMS = "params.json"  # it came with the manifest, in place of a pickle
+_INDEXED_PARAMS = "params.json"  # in place of a pickle, a release after the manifest came
 _RESULT_FILES = ("best_config.json", "function.pkl", "latency.json")
 _EXTRA_STEMS = ("resource_usage", "best_config", "function", "latency", "out_idx", "tlpool", "tlpool-context")
 _ELF_MAGIC = b"\x7fELF"
@@ -36,7 +37,11 @@ def is_tuned(entry_path: str) -> bool:
 
 def has_known_layout(entry_path: str) -> bool:
     """Another version's whole entry could pass for a damaged one."""
-    return entry_path.partition("/")[0].partition("_")[0] in KNOWN_VERSIONS
+    return release(entry_path) in KNOWN_VERSIONS
+
+
+def release(entry_path: str) -> str:
+    return entry_path.partition("/")[0].partition("_")[0]
 
 
 def is_lone_file(entry_path: str) -> bool:
@@ -45,7 +50,9 @@ def is_lone_file(entry_path: str) -> bool:
 
 def read(root: Path, path: str) -> Entry:
     if is_lone_file(path):
-        return Entry(path, {f"kernel{PurePosixPath(path).suffix}": (root / path).read_bytes()})
+        ends = ["", SIDECAR] if (root / (path + SIDECAR)).exists() else [""]
+        name = f"kernel{PurePosixPath(path).suffix}"
+        return Entry(path, {name + end: (root / (path + end)).read_bytes() for end in ends})
     folder = root / path
     with os.scandir(folder) as found:  # it knows what is a file without asking again
         names = [file.name for file in found if file.is_file(follow_symlinks=False) or os.path.isfile(file)]
@@ -54,7 +61,7 @@ def read(root: Path, path: str) -> Entry:
 
 def read_all(root: Path) -> list[Entry]:
     folders = [*root.glob("*/*/kernels/*"), *root.glob(f"*/{BINARIES}/*")]
-    return [read(root, folder.relative_to(root).as_posix()) for folder in folders]
+    return [read(root, folder.relative_to(root).as_posix()) for folder in folders if folder.suffix != SIDECAR]
 
 
 def damage(entry: Entry) -> str | None:
@@ -92,7 +99,8 @@ def damage(entry: Entry) -> str | None:
 def with_file(entry: Entry, name: str, data: bytes) -> Entry:
     """The entry with one file replaced, and its index written as TileLang would have."""
     if _is_unindexed(entry):
-        return Entry(entry.path, {**entry.files, name: data})
+        sidecar = {name + SIDECAR: _hash(data)} if name + SIDECAR in entry.files else {}
+        return Entry(entry.path, {**entry.files, name: data, **sidecar})
     index, ending = (_METADATA, "\n") if is_binary(entry.path) else (_MANIFEST, "")
     document = json.loads(entry.files[index])
     _listed(entry, document)[name].update(_fingerprint(data))
@@ -101,17 +109,18 @@ def with_file(entry: Entry, name: str, data: bytes) -> Entry:
 
 
 def binary_name(entry: Entry) -> str:
-    return next((name for name in entry.files if name.startswith("kernel.")), "kernel.cubin")
+    return min((name for name in entry.files if name.startswith("kernel.")), default="kernel.cubin")
 
 
-def has_manifest(entry: Entry) -> bool:
-    return _MANIFEST in entry.files
+def has_nvcc_in_key(entry: Entry) -> bool:
+    return _MANIFEST in entry.files and release(entry.path) not in ("0.1.14", "0.1.15")
 
 
 def _is_unindexed(entry: Entry) -> bool:
     if is_binary(entry.path):
         return is_lone_file(entry.path)
-    return is_tuned(entry.path) or entry.files.keys().isdisjoint((_MANIFEST, _INDEXED_PARAMS))
+    lacks_index = entry.files.keys().isdisjoint((_MANIFEST, _INDEXED_PARAMS))
+    return is_tuned(entry.path) or (lacks_index and release(entry.path) != "0.1.14")
 
 
 def _unindexed_damage(entry: Entry) -> str | None:
@@ -137,6 +146,8 @@ def _unindexed_damage(entry: Entry) -> str | None:
             whole = data.endswith(b".") if name.endswith(".pkl") else bool(data)  # a pickle ends so
         if not whole:
             return f"{name} is cut short"
+        if name + SIDECAR in entry.files and entry.files[name + SIDECAR].strip() != _hash(data):
+            return f"{name} does not match its recorded hash"
     return None
 
 
@@ -185,6 +196,10 @@ def _is_whole_elf(data: bytes) -> bool:
 
 def _listed(entry: Entry, index: Any) -> dict[str, Any]:
     return {binary_name(entry): index} if is_binary(entry.path) else index["files"]
+
+
+def _hash(data: bytes) -> bytes:
+    return hashlib.sha256(data).hexdigest().encode()
 
 
 def _fingerprint(data: bytes) -> dict[str, Any]:

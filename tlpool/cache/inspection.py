@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import msgspec
 
-from tlpool.core import build_context
+from tlpool.core import build_context, request
 from tlpool.core.build_context import BuildContext
 from tlpool.core.messages import Entry
 from tlpool.results import Param
@@ -18,7 +18,6 @@ _FUNCTIONS = (
     re.compile(rb"^(?:TVM_DLL )?(?:int32_t|void) (\w+)\(", re.MULTILINE),  # the CPU
 )
 _DEVICE_MAGICS = (b"\x7fELF", b"\x50\xed\x55\xba")  # a cubin, a fat binary
-_MAX_PARAMS_SHOWN = 3
 
 
 class _WinnerMark(msgspec.Struct):
@@ -39,15 +38,9 @@ def signature(entry: Entry) -> str:
     found = next(filter(None, (function.search(source) for function in _FUNCTIONS)), None)
     name = found[1].decode().removesuffix("_kernel") if found else "?"
     try:
-        return spell(name, tuple(_params(entry.files["params.json"])))
+        return request.signature(name, tuple(_params(entry.files["params.json"])))
     except (ValueError, msgspec.DecodeError, LookupError, TypeError, RecursionError):
         return name
-
-
-def spell(name: str, params: tuple[Param, ...]) -> str:
-    shown = params[:_MAX_PARAMS_SHOWN]
-    words = [f"{p.dtype}[{', '.join(map(str, p.shape))}]" if p.shape else p.dtype for p in shown]
-    return f"{name}({', '.join(words + ['...'] * (shown != params))})"
 
 
 def gpu(entry: Entry) -> str:
@@ -126,7 +119,7 @@ def _params(text: bytes) -> Iterator[Param]:
     """TVM's JSON is a list of nodes that name each other by index."""
     document = msgspec.json.decode(text)
     nodes = document["nodes"]
-    for index in nodes[document["root_index"]]["data"][: _MAX_PARAMS_SHOWN + 1]:
+    for index in nodes[document["root_index"]]["data"][: request.PARAMS_SHOWN + 1]:
         pairs = nodes[index]["data"]
         fields = {nodes[key]["data"]: nodes[at]["data"] for key, at in zip(*[iter(pairs)] * 2, strict=True)}
         sizes = (nodes[at]["data"] for at in fields["shape"])

@@ -181,7 +181,7 @@ class Cache:
             return []
         version, platform, *_ = path.split("/")
         folders = [self.root / version / platform / name for name in ("kernels", ".staging")]
-        return folders + [self.root / "tmp"] * (version.partition("_")[0] == "0.1.12")
+        return folders + [self.root / "tmp"] * (entries.release(path) in ("0.1.12", "0.1.13"))
 
     def _find(self, path: str, roots: Sequence[Path]) -> Found | None:
         found = self._examine(path, roots)
@@ -211,6 +211,8 @@ class Cache:
             try:
                 if entries.is_lone_file(entry.path):
                     os.link(staged / entries.binary_name(entry), folder)
+                    for sidecar in staged.glob(f"*{entries.SIDECAR}"):
+                        sidecar.replace(f"{folder}{entries.SIDECAR}")
                 else:
                     staged.rename(folder)
             except OSError as error:
@@ -250,6 +252,7 @@ class Cache:
 
         def move() -> None:
             self.make_folder(aside)
+            Path(f"{folder}{entries.SIDECAR}").unlink(missing_ok=True)
             with contextlib.suppress(FileNotFoundError):  # another caller moved it
                 folder.rename(aside / f"{folder.name}.{uuid.uuid4().hex[:8]}")
 

@@ -25,18 +25,11 @@ def doctor(
         versions = (tools.tilelang, tools.nvcc, tools.machine, tools.glibc) if tools else (None,) * 4
         card = row.facts.card if row.facts else None
         self_test = "failed" if row.self_test_error else "ok"
-        rows.append(
-            (
-                row.node.name,
-                row.node.label,
-                card,
-                row.node.cores,
-                *versions,
-                self_test,
-                ", ".join(row.gpus) or None,
-            )
-        )
+        node = row.node.name, row.node.label, card, row.node.cores
+        rows.append((*node, *versions, self_test, ", ".join(row.gpus) or None))
     display.table(rows)
+    for lines, names in found.modes().items():
+        print(display.printable("\n  ".join([f"\nOn {', '.join(names)}:", *lines])))
     print()
     print(display.printable("\n".join(found.faults)) or "All is well.")
     raise typer.Exit(int(bool(found.faults)))

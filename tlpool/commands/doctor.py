@@ -4,6 +4,7 @@ import socket
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tlpool.adapter.releases import speedups
 from tlpool.cache.store import Cache, roots_from
 from tlpool.core import gpus
 from tlpool.core.gpus import Profile
@@ -12,7 +13,7 @@ from tlpool.fleet import placement, self_test
 from tlpool.fleet.placement import Node, NodeFacts
 from tlpool.jobs import Job
 from tlpool.pool import Pool, scratch_cache, uses_cluster
-from tlpool.process import capacity
+from tlpool.process import capacity, limits
 from tlpool.results import headline
 
 
@@ -29,10 +30,19 @@ class Diagnosis:
     rows: Sequence[NodeRow]
     faults: Sequence[str]  # each says what to do
 
+    def modes(self) -> dict[tuple[str, ...], list[str]]:
+        """Lines on TileLang's mode and the speed-ups, with the nodes that they hold for."""
+        nodes: dict[tuple[str, ...], list[str]] = {}
+        for row in self.rows:
+            if row.facts and (version := row.facts.toolchain.tilelang):
+                nodes.setdefault(speedups.describe(version, row.facts.obstacles), []).append(row.node.name)
+        return nodes
+
 
 def examine(
     profiles: Sequence[Profile], cache_dir: str | None, address: str | None, policy: str
 ) -> Diagnosis:
+    limits.settings()  # refuses a bad one before any work
     faults = []
     try:
         Cache(roots_from(cache_dir)).open_for_writing()

@@ -150,7 +150,7 @@ def default(target: str | None = None) -> Profile:
     named = re.findall(r"sm_\d+[af]?|gfx[0-9a-f]+", target)
     card = local_card()
     profile = find(card) if card else None
-    if profile and (not named or any(_runs(profile, arch) for arch in named)):
+    if profile and (not named or any(runs(profile, arch) for arch in named)):
         return profile  # it answers more than a bare architecture, and the workers get the variable too
     if named:
         return _any_card_of(named[0])
@@ -210,7 +210,7 @@ def _lines_from(*command: str) -> list[str]:
     return done.stdout.splitlines()
 
 
-def _runs(card: Profile, arch: str) -> bool:
+def runs(card: Profile, arch: str) -> bool:
     if card.kind != "cuda" or not arch.startswith("sm_"):
         return card.arch == arch
     built, own = capability(arch), capability(card.arch)

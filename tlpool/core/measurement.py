@@ -160,6 +160,7 @@ class Measurement(Message, frozen=True, tag="Ran"):  # the tag is in saved trial
 class Exported(Message, frozen=True):
     entry: Entry | None
     obstacle: str | None = None
+    aliases: tuple[str, ...] = ()  # other paths that the same call can look in, which get a copy
 
 
 class Fault(Message, frozen=True):

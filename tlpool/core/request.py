@@ -11,6 +11,8 @@ import msgspec
 from tlpool.core.build_context import BuildContext
 from tlpool.results import Param
 
+PARAMS_SHOWN = 3
+
 
 class Usage(msgspec.Struct, frozen=True):
     """What a launch needs, where known. With several device functions, the most that any needs."""
@@ -65,12 +67,12 @@ class Request(msgspec.Struct, frozen=True):
         return found[1] if found else self.target
 
     @property
-    def is_pooled(self) -> bool:
-        """Whether the worker runs the compilers, and not TileLang."""
+    def is_poolable(self) -> bool:
+        """Whether the worker can run the compilers in place of TileLang."""
         return (
             self.backend == "tvm_ffi"
             and self.arch.startswith("sm_")
-            and self.toolchain.keys() <= {"nvcc"}  # 0.1.12 names none, and has no other
+            and self.toolchain.keys() <= {"nvcc"}  # a release that names none has no other
             and "cuda.kernels_output_dir" not in (self.pass_configs or {})
             and not any(name.endswith("_compile") for name in self.callbacks)
         )
@@ -83,13 +85,17 @@ class Request(msgspec.Struct, frozen=True):
         return [word for flags in lists for flag in flags for word in split(str(flag))]
 
     def __str__(self) -> str:
-        params = [f"{p.dtype}[{', '.join(map(str, p.shape))}]" if p.shape else p.dtype for p in self.params]
-        return f"{self.name}({', '.join(params[:3] + ['...'] * (len(params) > 3))}) {self.key[:12]}"
+        return f"{signature(self.name, self.params)} {self.key[:12]}"
 
     def holds(self, path: str) -> bool:
         """Whether a file path is part of the key."""
         tir = zlib.decompress(self.tir).decode().replace("\\/", "/")  # TVM's JSON escapes slashes
         return path in f"{tir}{self.compile_flags}{self.pass_configs}"
+
+
+def signature(name: str, params: tuple[Param, ...]) -> str:
+    words = [f"{p.dtype}[{', '.join(map(str, p.shape))}]" if p.shape else p.dtype for p in params]
+    return f"{name}({', '.join(words[:PARAMS_SHOWN] + ['...'] * (len(words) > PARAMS_SHOWN))})"
 
 
 def split(flags: str) -> list[str]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import msgspec
 
 from tlpool.adapter import toolchain
+from tlpool.adapter.releases import speedups
 from tlpool.core import gpus, user_files
 from tlpool.core.gpus import Profile
 
@@ -29,10 +30,11 @@ class NodeFacts(msgspec.Struct, frozen=True):
     libraries: tuple[str, ...]
     hipcc: bool = False
     compilers: dict[str, str] = {}  # NVRTC and CuTeDSL, where pip installed them
+    obstacles: dict[str, str] = {}  # to speed-ups
 
 
 def own_facts() -> NodeFacts:
-    tools = toolchain.has_hipcc(), toolchain.optional_compilers()
+    tools = toolchain.has_hipcc(), toolchain.optional_compilers(), speedups.obstacles()
     return NodeFacts(toolchain.describe(), gpus.local_card(), tuple(user_files.library_path()), *tools)
 
 

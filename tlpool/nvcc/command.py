@@ -16,7 +16,7 @@ _FRONT = re.compile(
 )
 _FRONT_WITH_VALUE = ("-include", "-I", "-D", "-U", "-isystem", "-diag-suppress", "--diag-suppress")
 _PTXAS = ("--ptxas-options", "-Xptxas")
-_REPORT_USAGE = "--ptxas-options=-v"
+REPORT_USAGE = "--ptxas-options=-v"
 
 
 class DeviceBuild(msgspec.Struct, frozen=True):
@@ -25,7 +25,7 @@ class DeviceBuild(msgspec.Struct, frozen=True):
 
     def compile(self, source: Path, output: Path) -> list[str]:
         """Given PTX, nvcc runs only ptxas, with the flags that a whole build would pass it."""
-        return [*self.command, _REPORT_USAGE, "-o", str(output), str(source)]
+        return [*self.command, REPORT_USAGE, "-o", str(output), str(source)]
 
     def front_flags(self) -> tuple[str, ...] | None:
         """The command less ptxas's options, or None if a flag is not known to be safe to pool."""

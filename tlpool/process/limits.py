@@ -1,4 +1,4 @@
-"""The limits that a user may set, in the caller's environment. Workers on a cluster are sent them."""
+"""The limits and switches that a user may set in the caller's environment. A cluster's nodes get them."""
 
 import math
 import os
@@ -8,6 +8,8 @@ from tlpool.process import capacity
 
 JOB_MEMORY = "TLPOOL_JOB_MEMORY_GIB"
 SILENCE = "TLPOOL_SILENCE_SECONDS"
+SPEEDUPS_OFF = "TLPOOL_SPEEDUPS_OFF"
+SPEEDUPS = ("ast_cache", "z3_cache", "pooled_nvcc", "primed_nvcc", "host_link")
 _LEAST_JOB_MEMORY = 4 << 30
 
 
@@ -22,9 +24,17 @@ def silence_seconds() -> float:
     return _number(SILENCE) or 60.0
 
 
+def speedups_off() -> set[str]:
+    names = {name.strip().lower() for name in os.environ.get(SPEEDUPS_OFF, "").split(",")} - {""}
+    for name in sorted(names - {"all", *SPEEDUPS}):
+        raise SetupError(f"{SPEEDUPS_OFF} names {name!r}. Choose from {', '.join(SPEEDUPS)} and all.")
+    return set(SPEEDUPS) if "all" in names else names
+
+
 def settings() -> dict[str, str]:
     """Raises SetupError for a bad one."""
-    return {name: os.environ[name] for name in (JOB_MEMORY, SILENCE) if _number(name)}
+    numbers = {name: os.environ[name] for name in (JOB_MEMORY, SILENCE) if _number(name)}
+    return numbers | {SPEEDUPS_OFF: ",".join(sorted(speedups_off()))}
 
 
 def _number(name: str) -> float | None:

@@ -49,11 +49,11 @@ class _BatchMember:
 
 
 class Batches:
-    def __init__(self, cores: Cores, children: Children, scratch: Path) -> None:
+    def __init__(self, cores: Cores, children: Children, scratch: Path, primes: bool = True) -> None:
         self._cores = cores
         self._children = children
         self._scratch = scratch
-        self._primed_pool = PrimedPool(children, scratch)
+        self._primed_pool = PrimedPool(children, scratch, primes)
         self._priming: set[HeaderKey] = set()
         self._seen: deque[HeaderKey] = deque(maxlen=64)
         self._groups: dict[Hashable, list[_BatchMember]] = {}
@@ -195,7 +195,7 @@ class Batches:
                 OSError,
                 RetryableError,
                 ptx.Unsplittable,
-            ):  # TimeoutError too: a hang is found by each deadline
+            ):  # a TimeoutError too: each deadline finds a hang
                 _settle(members)
             finally:
                 del self._running[task]

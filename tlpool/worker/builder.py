@@ -10,8 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import msgspec
-
+from tlpool.adapter.releases import speedups
 from tlpool.cache import entries, inspection
 from tlpool.core.build_context import BuildContext
 from tlpool.core.messages import Code, Entry
@@ -49,7 +48,7 @@ class Builder:
     ) -> None:
         self._children = children
         self._scratch = scratch
-        self._batches = Batches(cores, children, scratch) if batch else None
+        self._batches = Batches(cores, children, scratch, "primed_nvcc" in speedups.on()) if batch else None
         self._roots = [Path(root) for root in roots]
         self._binaries: dict[_BinaryKey, _Binary] = {}  # oldest first
         self._compiling: dict[_BinaryKey, _Attempt] = {}
@@ -70,11 +69,7 @@ class Builder:
         for entry in plan.entries:
             (name,) = [name for name, data in entry.files.items() if data == host.PLACEHOLDER]
             filled.append(entries.with_file(entry, name, binary.data if entry.path == path else library))
-        static, dynamic = binary.usage.shared_memory, plan.usage.shared_memory
-        shared = None if static is None or dynamic is None else static + dynamic
-        return tuple(filled), msgspec.structs.replace(
-            binary.usage, shared_memory=shared, threads=plan.usage.threads
-        )
+        return tuple(filled), binary.usage.with_launch(plan.usage)
 
     def forget_binaries(self, context: BuildContext) -> None:
         digest = context.digest()
@@ -154,6 +149,8 @@ class Builder:
                 return library.read_bytes()
 
     async def _precompile(self, stub: host.HostBuild) -> Path | None:
+        if "host_link" not in speedups.on():
+            return None  # a link with no header has TileLang's own flags
         with contextlib.suppress(OSError, RetryableError):
             folder = Path(tempfile.mkdtemp(dir=self._scratch))
             header = folder / "prelude.h"
@@ -195,11 +192,8 @@ class Builder:
 
     @contextlib.contextmanager
     def _folder(self) -> Iterator[Path]:
-        folder = Path(tempfile.mkdtemp(dir=self._scratch))
-        try:
-            yield folder
-        finally:
-            shutil.rmtree(folder, ignore_errors=True)
+        with tempfile.TemporaryDirectory(dir=self._scratch, ignore_cleanup_errors=True) as folder:
+            yield Path(folder)
 
 
 class _Refused(TaskFailure):

@@ -88,8 +88,8 @@ class PrimedNvcc:
 class PrimedPool:
     """A primed nvcc for each of the last few sets of flags."""
 
-    def __init__(self, children: Children, scratch: Path) -> None:
-        self._children, self._scratch = children, scratch
+    def __init__(self, children: Children, scratch: Path, is_on: bool) -> None:
+        self._children, self._scratch, self._is_on = children, scratch, is_on
         self._kept: dict[HeaderKey, PrimedNvcc] = {}  # least recently used first
         self._timers: dict[HeaderKey, asyncio.TimerHandle] = {}
         self._failed: set[HeaderKey] = set()
@@ -98,7 +98,7 @@ class PrimedPool:
 
     def can_prime(self, key: HeaderKey) -> bool:
         # A user's header may be edited while a primed nvcc still holds the old text.
-        return key not in self._failed and merge.has_only_stock_headers(*key)
+        return self._is_on and key not in self._failed and merge.has_only_stock_headers(*key)
 
     def has_room(self, key: HeaderKey, coming: int) -> bool:
         """Whether priming this would push out no other."""

@@ -9,6 +9,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from tlpool.adapter import environment
+from tlpool.adapter.releases import speedups
 from tlpool.cache.entries import is_binary
 from tlpool.core import headers, messages
 from tlpool.core.build_context import BuildContext
@@ -125,7 +126,7 @@ class Tasks:
     def _with_shipped_headers(self, command: Build) -> Context:
         """Where TileLang runs the compiler, the child has to point its flags at this node's copies."""
         context, code = command.call.context, self.code.get(command.call.origin.code or "")
-        if code is None or command.request.is_pooled:
+        if code is None or (command.request.is_poolable and "pooled_nvcc" in speedups.on()):
             return context
         flags = command.request.flags
         whole = headers.anchored(flags, context.cwd or "", code.files)

@@ -16,9 +16,6 @@ from typing import Any
 
 import tilelang
 import torch
-from tilelang.autotuner.tuner import AutoTuneImpl
-from tilelang.backend.target import determine_target
-from tilelang.jit import JITImpl
 
 from tlpool.adapter import environment, load
 from tlpool.adapter.benchmark import comparison, timing, tuner_call, workload
@@ -83,7 +80,7 @@ class Bench:
         limits = {
             name: value for name in device.PROPERTIES if type(value := getattr(card, name, None)) is int
         }
-        arch = str(determine_target("auto", return_object=True).attrs["arch"])
+        arch = str(device.resolve_target("auto").attrs["arch"])
         return Card(card.name, arch, _driver_version(), node, limits)
 
     def is_alive(self) -> bool:
@@ -205,9 +202,7 @@ class Bench:
         def call() -> None:
             kernel = elaborate.kernel_of(job, module)
             given.update(_launch_arguments(kernel, job))
-            (kernel.compile if isinstance(kernel, JITImpl | AutoTuneImpl) else kernel)(
-                *job.args, **job.kwargs
-            )
+            elaborate.entry_point(kernel)(*job.args, **job.kwargs)
 
         def note(func: Any, out_idx: Any) -> None:
             self._likely = workload.outline(func, out_idx)

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from tilelang.profiler.torch_bench import _flush_cache
+
+from tlpool.adapter.releases import versions
 
 _FLUSH_BYTES = 256 << 20  # as TileLang's and Triton's timers
 # How many cycles the GPU is held back, so that the host gets ahead of it. Each try waits longer.
@@ -39,7 +40,7 @@ def on_gpu(launch: Action, restore: Action, count: int) -> list[float]:
         for _ in range(count - len(samples)):
             start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
             restore()
-            _flush_cache(_flush_buffer())
+            versions.flush_l2(_flush_buffer())
             start.record()
             launch()
             end.record()

@@ -1,18 +1,16 @@
 """A job's `@tilelang.autotune` call: finding it, and making the result that it would have saved."""
 
+import functools
 import json
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
-from unittest import mock
 
 from tilelang.autotuner.param import AutotuneResult
-from tilelang.autotuner.tuner import AutoTuner
-from tilelang.cache.kernel_cache import KernelCache
 
-from tlpool.adapter import capture
+from tlpool.adapter import capture, keys, upstream
+from tlpool.adapter.releases import versions
 from tlpool.adapter.user_code import pickling
 from tlpool.adapter.user_code.tracebacks import explain
 from tlpool.cache import entries
@@ -27,6 +25,7 @@ class TunerCall:
     key: str | None
     obstacle: str | None  # why there is no key
     inputs: list[Any] | None  # what the job gave to `set_autotune_inputs`
+    make_key: Callable[[], str]
 
     def configs(self) -> tuple[OwnConfig, ...]:
         return tuple(
@@ -37,11 +36,14 @@ class TunerCall:
     def export(self, kernel: Any, config: dict[str, Any], latency_ms: float, root: Path) -> Exported:
         if self.key is None:
             return Exported(None, self.obstacle)
-        folder = self.tuner._get_cache_dir(str(root)) / self.key
-        AutotuneResult(latency_ms, config, func=kernel.prim_func, kernel=kernel).save_to_disk(folder)
+        folder = (root / keys.entry_of(self.key)).parent.with_name(entries.TUNED) / self.key
+        with versions.staging_in(root):
+            AutotuneResult(latency_ms, config, func=kernel.prim_func, kernel=kernel).save_to_disk(folder)
         if not folder.is_dir():  # TileLang only logs why
             return Exported(None, f"TileLang cannot save a result of its {kernel.execution_backend} backend")
-        return Exported(entries.read(root, folder.relative_to(root).as_posix()))
+        others = versions.other_tuner_keys(self.tuner, kernel.prim_func, self.make_key)
+        path, *aliases = (folder.relative_to(root).with_name(key).as_posix() for key in (self.key, *others))
+        return Exported(entries.read(root, path), aliases=tuple(aliases))
 
 
 class _Reached(BaseException):
@@ -53,30 +55,28 @@ def find(call: Callable[[], object], on_kernel: Callable[[Any, Any], None]) -> T
 
     `on_kernel` is given a plain kernel's TIR and `out_idx`.
     """
-    generate_key = AutoTuner.generate_cache_key
 
-    def at_key(tuner: Any, *args: Any, **kwargs: Any) -> NoReturn:
+    def at_key(generate_key: Any, tuner: Any, *args: Any, **kwargs: Any) -> NoReturn:
         if capture.picks_a_config(tuner, list(tuner.configs)):
             raise _Reached(None)
-        inputs = pickling.autotune_inputs()
+        inputs, make_key = pickling.autotune_inputs(), functools.partial(generate_key, tuner, *args, **kwargs)
         try:
-            key = generate_key(tuner, *args, **kwargs)
+            key = make_key()
         except (TypeError, OSError) as error:
             obstacle = f"TileLang can make no key for it: {error}"
-            raise _Reached(TunerCall(tuner, None, obstacle, inputs)) from None
+            raise _Reached(TunerCall(tuner, None, obstacle, inputs, make_key)) from None
         given = " or ".join(name for name in _CALLBACKS if getattr(tuner.profile_args, name) is not None)
         what = f"a tuner that has a {given}" if inputs is None else "a call under `set_autotune_inputs`"
-        raise _Reached(TunerCall(tuner, key, f"TileLang caches no result for {what}", inputs))
+        raise _Reached(TunerCall(tuner, key, f"TileLang caches no result for {what}", inputs, make_key))
 
-    def at_compile(_cache: Any, func: Any, out_idx: Any, *_: Any, **__: Any) -> NoReturn:
+    def at_compile(_stock: Any, _cache: Any, func: Any, out_idx: Any, *_: Any, **__: Any) -> NoReturn:
         on_kernel(func, out_idx)
         raise _Reached(None)
 
     with (
-        mock.patch.object(AutoTuner, "generate_cache_key", at_key),
-        mock.patch.object(KernelCache, "cached", at_compile),
-        # It would write autotuner.log in the working folder.
-        mock.patch.object(sys.modules[AutoTuner.__module__], "_init_logger_handlers"),
+        upstream.patch("AutoTuner.generate_cache_key", at_key),
+        upstream.patch("KernelCache.cached", at_compile),
+        upstream.patch("_init_logger_handlers", lambda _: None),  # it would write autotuner.log here
     ):
         try:
             call()

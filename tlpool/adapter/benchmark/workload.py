@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy
 import torch
-from tilelang.engine.lower import extrac_params
 from tilelang.engine.param import KernelParam
 from tilelang.utils.tensor import TensorSupplyType, get_tensor_supply
 
+from tlpool.adapter import upstream
 from tlpool.adapter.benchmark import comparison
+from tlpool.adapter.simulated_gpu import stand_in
 from tlpool.core.measurement import MAX_TENSOR_BYTES
 
 SEED = 0
@@ -38,9 +39,8 @@ def signature(kernel: Any) -> str:
 
 def outline(func: Any, out_idx: Any) -> Any:
     """As much of a kernel as its inputs depend on."""
-    indices = [out_idx] if isinstance(out_idx, int) else out_idx or []
-    adapter = SimpleNamespace(result_idx=[int(index) % len(func.params) for index in indices])
-    return SimpleNamespace(prim_func=func, params=extrac_params(func), adapter=adapter)
+    adapter = SimpleNamespace(result_idx=stand_in.output_indices(func, out_idx))
+    return SimpleNamespace(prim_func=func, params=upstream.get("extrac_params")(func), adapter=adapter)
 
 
 def require_data(source: str, values: list[Any]) -> None:
@@ -144,12 +144,9 @@ class Workload:
             what = f"has the symbolic shape {shape}" if shape else "is a scalar"
             raise ValueError(f"The parameter {name} {what}, so it cannot be made up. Give `inputs`.")
         if param.dtype.bits < 8 and not param.is_boolean():  # torch packs these
-            dtype = param.torch_dtype()
-            if not described:
-                shape[-1] = shape[-1] * param.dtype.bits * param.dtype.lanes // (8 * dtype.itemsize)
-            return torch.randint(256, [*shape[:-1], shape[-1] * dtype.itemsize], dtype=torch.uint8).view(
-                dtype
-            )
+            like = given if described else stand_in.meta_tensor(param, {})
+            size = [*like.shape[:-1], like.shape[-1] * param.torch_dtype().itemsize]
+            return torch.randint(256, size, dtype=torch.uint8).view(param.torch_dtype())
         tensor = get_tensor_supply(self._recipe.supply_type)(KernelParam(param.dtype, shape))
         return _with_strides(tensor, given.stride()) if described else tensor
 

@@ -15,19 +15,11 @@ import types
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
-from unittest import mock
 
-from tilelang.contrib import hipcc, nvcc
-from tilelang.jit.adapter import libgen
-from tilelang.jit.adapter.cutedsl import libgen as cutedsl_libgen
-from tilelang.jit.adapter.cython.adapter import CythonKernelAdapter
-
-from tlpool.adapter import environment, toolchain
+from tlpool.adapter import environment, toolchain, upstream
 from tlpool.core.messages import MOVED_FLAGS
 from tlpool.core.request import Request, Usage
 from tlpool.nvcc import command
-
-_REPORT_USAGE = "--ptxas-options=-v"
 
 
 class _Compiled(Exception):
@@ -50,30 +42,29 @@ class Compilers:
                 f"Building for {self._request.arch} needs hipcc, and none was found. "
                 "Install ROCm, or set ROCM_PATH to it."
             )
-        tools = _with(subprocess, run=self._run, Popen=self._popen)
+        tools = with_replaced(subprocess, run=self._run, Popen=self._popen)
+        patches = {"libgen.subprocess": tools, "hipcc.subprocess": tools}
+        patches["nvcc.subprocess"] = with_replaced(subprocess, Popen=self._popen)
+        if self._request.backend == "cython" and self._request.kind != "c":
+            patches |= {"CythonKernelAdapter.__init__": _until_compiled, "LibraryGenerator.load_lib": _stop}
+        if self._request.backend == "nvrtc":
+            patches |= {
+                "NVRTCKernelAdapter.__init__": _until_compiled,
+                "NVRTCLibraryGenerator.load_lib": _stop,
+            }
+        if self._request.backend == "nvrtc" or "tilelang.contrib.nvrtc" in sys.modules:
+            nvrtc = upstream.get("nvrtc.nvrtc")
+            patches["nvrtc.nvrtc"] = with_replaced(
+                nvrtc, nvrtcCompileProgram=functools.partial(self._nvrtc, nvrtc)
+            )
         with contextlib.ExitStack() as undo:
-
-            def patch(owner: Any, name: str, value: Any) -> None:
-                undo.enter_context(mock.patch.object(owner, name, value))
-
-            for module in (libgen, cutedsl_libgen, hipcc):
-                patch(module, "subprocess", tools)
-            if self._request.backend == "cython" and self._request.kind != "c":
-                patch(CythonKernelAdapter, "__init__", _until_compiled(CythonKernelAdapter.__init__))
-                patch(libgen.LibraryGenerator, "load_lib", _stop)
-            if self._request.backend == "nvrtc":
-                from tilelang.jit.adapter.nvrtc import NVRTCKernelAdapter, NVRTCLibraryGenerator
-
-                patch(NVRTCKernelAdapter, "__init__", _until_compiled(NVRTCKernelAdapter.__init__))
-                patch(NVRTCLibraryGenerator, "load_lib", _stop)
-            if caller := sys.modules.get("tilelang.contrib.nvrtc"):
-                compile_program = functools.partial(self._nvrtc, caller.nvrtc)
-                patch(caller, "nvrtc", _with(caller.nvrtc, nvrtcCompileProgram=compile_program))
+            for name, new in patches.items():
+                undo.enter_context(upstream.patch(name, new))
             yield
 
     def usage(self, kernel: Any) -> Usage:
         """Registers, static shared memory and spills."""
-        if remarks := list((getattr(kernel, "_resource_usage", None) or {}).values()):  # hipcc's
+        if remarks := list((upstream.get("_resource_usage", kernel) or {}).values()):  # hipcc's
             return Usage(
                 max(each.n_regs for each in remarks),
                 max(int(each.extra.get("LDS Size [bytes/block]", 0)) for each in remarks),
@@ -84,7 +75,7 @@ class Compilers:
     def _run(self, words: list[str], **_: Any) -> Any:
         words = self._on_this_node(words)
         if "-lcuda" in words:
-            words[1:1] = [f"-L{_driver_stub(self._scratch)}", _REPORT_USAGE]
+            words[1:1] = [f"-L{_driver_stub(self._scratch)}", command.REPORT_USAGE]
         done = subprocess.run(words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, check=False)
         self._hear(done.stdout, Path(words[0]).name, failed=done.returncode != 0)
         return done
@@ -95,7 +86,7 @@ class Compilers:
     def _nvrtc(self, nvrtc: Any, program: Any, _: int, options: list[bytes]) -> Any:
         # A precompiled header serves only later kernels of this process, and is left in the working folder.
         words = [word for word in self._on_this_node(list(map(os.fsdecode, options))) if word != "-pch"]
-        words.append(_REPORT_USAGE)
+        words.append(command.REPORT_USAGE)
         if nvrtc.nvrtcVersion()[1:] >= (12, 9):
             words.append("--no-cache")  # its cache starts the driver, and a hit in it reports no usage
         result = nvrtc.nvrtcCompileProgram(program, len(words), list(map(os.fsencode, words)))
@@ -117,7 +108,7 @@ class Compilers:
         return [self._moved.get(word, word) for word in words]
 
 
-def _with(module: types.ModuleType, **replaced: Any) -> Any:
+def with_replaced(module: types.ModuleType, **replaced: Any) -> Any:
     return types.SimpleNamespace(**{**vars(module), **replaced})
 
 
@@ -125,13 +116,10 @@ def _stop(*_: Any) -> NoReturn:
     raise _Compiled
 
 
-def _until_compiled(construct: Callable[..., None]) -> Callable[..., None]:
-    def constructor(adapter: Any, /, *args: Any, **kwargs: Any) -> None:
-        with contextlib.suppress(_Compiled):
-            construct(adapter, *args, **kwargs)
-        vars(adapter).update(libpath=adapter.lib_generator.libpath, func=None)
-
-    return constructor
+def _until_compiled(construct: Callable[..., None], adapter: Any, /, *args: Any, **kwargs: Any) -> None:
+    with contextlib.suppress(_Compiled):
+        construct(adapter, *args, **kwargs)
+    adapter.libpath, adapter.func = adapter.lib_generator.libpath, None
 
 
 def _driver_stub(scratch: Path) -> Path:
@@ -141,7 +129,7 @@ def _driver_stub(scratch: Path) -> Path:
     """
     folder = scratch / "driver"
     folder.mkdir(parents=True, exist_ok=True)
-    compiler = nvcc.get_nvcc_compiler()
+    compiler = upstream.get("get_nvcc_compiler")()
     (folder / "names.c").write_text("#include <cuda.h>\n")
     header = subprocess.check_output([compiler, "-E", "names.c"], cwd=folder, text=True)
     names = {

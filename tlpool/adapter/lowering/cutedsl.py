@@ -8,9 +8,10 @@ import os
 from pathlib import Path
 from typing import Any, NoReturn
 
-import torch
 from tilelang import tvm
 
+from tlpool.adapter import upstream
+from tlpool.adapter.simulated_gpu import stand_in
 from tlpool.adapter.user_code.tracebacks import explain
 from tlpool.core.request import Usage
 from tlpool.nvcc import cubin
@@ -41,8 +42,8 @@ def add_cubin(cache: Any, kernel: Any, entry: Path) -> Usage:
         made.unlink(missing_ok=True)
         return Usage()
     kept = made.rename(entry / CUTEDSL_CUBIN)
-    if hasattr(cache, "_write_manifest"):
-        cache._write_manifest(str(entry))
+    if write_manifest := upstream.get("_write_manifest", cache):
+        write_manifest(str(entry))
     return cubin.usage(kept.read_bytes())
 
 
@@ -57,17 +58,15 @@ def _cubin_for_any_sizes(kernel: Any) -> bytes:
 def _compile(adapter: Any, arguments: list[Any]) -> bytes:
     os.environ["CUTE_DSL_ARCH"] = str(adapter.target.attrs["arch"])  # or it would start the driver to ask
     module = adapter.pymodule
-    generate = module._generate_cubin_if_needed
 
-    def generate_only(*args: Any) -> NoReturn:
+    def generate_only(generate: Any, *args: Any) -> NoReturn:
         generate(*args)
         raise _Generated
 
-    module._generate_cubin_if_needed, module._check_dynamic_smem = generate_only, lambda device: None
-    with contextlib.suppress(_Generated):
+    upstream.patch("_check_dynamic_smem", lambda *_: None, module)
+    with upstream.patch("_generate_cubin_if_needed", generate_only, module), contextlib.suppress(_Generated):
         module.call(*arguments, stream=0)
-    module._generate_cubin_if_needed = generate
-    return bytes(module._cubin_path.read_bytes())
+    return bytes(upstream.get("_cubin_path", module).read_bytes())
 
 
 def _arguments(kernel: Any, size: int) -> list[Any]:
@@ -75,17 +74,10 @@ def _arguments(kernel: Any, size: int) -> list[Any]:
     func = kernel.prim_func
     symbols = kernel.adapter.dynamic_symbolic_map
     values = {var: tvm.tirx.const(size, var.dtype) for var in symbols if "int" in str(var.dtype)}
-
-    def value(expression: Any) -> int:
-        return int(tvm.arith.Analyzer().simplify(tvm.tirx.stmt_functor.substitute(expression, values)))
-
     arguments: list[Any] = []
     for var, param in zip(func.params, kernel.params, strict=True):
         if var in func.buffer_map:
-            shape = [value(extent) for extent in func.buffer_map[var].shape]
-            if (bits := param.dtype.bits * param.dtype.lanes) < 8 and shape:  # torch packs these
-                shape[-1] //= 8 // bits
-            arguments.append(torch.empty(shape, dtype=param.torch_dtype(), device="meta"))
+            arguments.append(stand_in.meta_tensor(param, values))
         else:
             arguments.append(float(size) if "float" in str(var.dtype) else size)
     return arguments + [size] * len(kernel.adapter.dynamic_symbolic_order)

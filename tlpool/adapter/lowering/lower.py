@@ -15,17 +15,16 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import msgspec
-from tilelang.contrib import nvcc
-from tvm.contrib import cc
+import tilelang
 
-from tlpool.adapter import context, environment, keys
+from tlpool.adapter import context, environment, keys, upstream
 from tlpool.adapter.capture import Captured
 from tlpool.adapter.lowering import backends, cutedsl
-from tlpool.adapter.releases import versions
+from tlpool.adapter.releases import speedups, versions
 from tlpool.cache import entries
 from tlpool.core import differences, headers
 from tlpool.core.request import Request, Usage
-from tlpool.nvcc import host
+from tlpool.nvcc import cubin, host
 from tlpool.nvcc.command import DeviceBuild
 from tlpool.nvcc.plan import Plan
 
@@ -49,18 +48,21 @@ def _refuse(here: Request, request: Request) -> NoReturn:
 
 def lower(captured: Captured, scratch: Path) -> Plan:
     request = captured.request
-    versions.use_cache(scratch)
+    tilelang.env.TILELANG_CACHE_DIR = str(scratch)
     taken, compilers = _Commands(), backends.Compilers(request, scratch)
-    with taken.in_place_of_compilers() if request.is_pooled else compilers.watched():
+    pooled = request.is_poolable and "pooled_nvcc" in speedups.on()
+    with versions.staging_in(scratch), taken.in_place_of_compilers() if pooled else compilers.watched():
         kernel = keys.stock_cached(captured.cache, *captured.args, **captured.kwargs)
-        if not (scratch / request.entry).is_dir():
-            versions.save_or_raise(captured.cache, request.key, kernel)
-    usage = _launch_needs(kernel)
+        if not (entry := scratch / request.entry).is_dir():
+            versions.save_again(captured.cache, request.key, kernel)
+    if not entry.is_dir():
+        raise RuntimeError(f"TileLang compiled the kernel and saved no {request.entry}. See the job's log.")
+    usage = Usage() if request.kind == "c" else _launch_needs(kernel)
     if request.backend == "cutedsl":
-        usage = cutedsl.add_cubin(captured.cache, kernel, scratch / request.entry).with_launch(usage)
-    elif request.kind == "c":
-        usage = Usage()
-    elif not request.is_pooled:
+        usage = cutedsl.add_cubin(captured.cache, kernel, entry).with_launch(usage)
+    elif request.is_poolable and not pooled:
+        usage = cubin.usage(b"".join(map(Path.read_bytes, entry.glob("*.so")))).with_launch(usage)
+    elif not pooled:
         usage = compilers.usage(kernel).with_launch(usage)
     return Plan(tuple(entries.read_all(scratch)), usage, taken.device, taken.host)
 
@@ -72,14 +74,14 @@ class _Commands:
 
     @contextlib.contextmanager
     def in_place_of_compilers(self) -> Iterator[None]:
-        nvcc.subprocess = types.SimpleNamespace(**{**vars(subprocess), "Popen": self._nvcc})
-        cc.subprocess = types.SimpleNamespace(**{**vars(subprocess), "Popen": self._gxx})
         stock_fsync, os.fsync = os.fsync, lambda fd: None  # scratch files need not outlive a crash
-        try:
+        with (
+            contextlib.ExitStack() as undo,
+            upstream.patch("nvcc.subprocess", backends.with_replaced(subprocess, Popen=self._nvcc)),
+            upstream.patch("cc.subprocess", backends.with_replaced(subprocess, Popen=self._gxx)),
+        ):
+            undo.callback(setattr, os, "fsync", stock_fsync)
             yield
-        finally:
-            nvcc.subprocess = cc.subprocess = subprocess
-            os.fsync = stock_fsync
 
     def _nvcc(self, command: list[str], **_: Any) -> Any:
         *flags, dash_o, output, source = command
@@ -118,7 +120,8 @@ def _machine_of(compiler: str) -> bytes:
 def _launch_needs(kernel: Any) -> Usage:
     """Threads and dynamic shared memory, which the lowered functions state."""
     threads, shared = [], []
-    for function in kernel.artifact.device_mod.functions.values():
+    module = getattr(getattr(kernel, "artifact", None), "device_mod", None)
+    for function in module.functions.values() if module is not None else ():
         extents = dict(function.attrs.get("thread_extent", {}))
         with contextlib.suppress(TypeError):  # a symbolic size is not known
             shared.append(int(function.attrs.get("dyn_shared_memory_buf", 0)))

@@ -1,71 +1,29 @@
-"""Where the supported versions of TileLang differ. Each is told by its features, not by its number."""
+"""What tlpool does differently from one release to another, in a process that has imported TileLang."""
 
 import ast
+import contextlib
+import dataclasses
 import json
 import pickle
-import pkgutil
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from tlpool.core.request import Request
-from tlpool.errors import SetupError
+import tilelang
 
-SUPPORTED = ("0.1.12", "0.1.16")
-
-_CACHE = "tilelang.cache.kernel_cache:KernelCache"
-_TUNER = "tilelang.autotuner.tuner"
-_HOOKED = (
-    *(f"{_CACHE}.{name}" for name in ("cached", "_generate_key", "_get_cache_namespace", "cache_root_dir")),
-    *(f"{_TUNER}:AutoTuner.{name}" for name in ("run", "_ensure_jit_functions", "_load_result_from_disk")),
-    f"{_TUNER}:compile_grouped_unit_tvm_ffi",
-    "tilelang.cache:_resolve_cache_dispatch",
-    "tilelang.jit:JITImpl.__post_init__",
-    "tilelang.jit:JITKernel._compile_and_create_adapter",
-    "tilelang.language.eager.builder:JITFunc.get_tir",
-    "tilelang.language.eager.builder:JITFunc._is_lazy_style",
-    "tilelang.backend.target:auto_detect_target",
-    "tilelang.engine.lower:extrac_params",
-    "tilelang.carver.arch.driver.cuda_driver:get_device_attribute",
-    "tilelang.jit.adapter.base:BaseKernelAdapter",
-    "tvm.tirx:PrimFunc",
-)
+from tlpool.adapter import upstream
+from tlpool.adapter.releases import known
 
 _as_written: dict[int, tuple[list[int], list[int]]] = {}
-
-
-def require_hooks() -> None:
-    """Setting a hook that TileLang no longer calls would fail silently, so look for each first."""
-    import tilelang
-
-    for name in _HOOKED:
-        try:
-            pkgutil.resolve_name(name)
-        except (ImportError, AttributeError):
-            raise SetupError(
-                f"tlpool does not support TileLang {tilelang.__version__}, which has no {name}. "
-                f"Install TileLang {' or '.join(SUPPORTED)}."
-            ) from None
-
-
-def cache_for(request: Request) -> tuple[Any, dict[str, Any]]:
-    """The cache that serves a request, and the keywords of its `cached` that name the target."""
-    from tilelang.cache import _resolve_cache_dispatch as resolve
-
-    target, host = _target(request.target), request.target_host and _target(request.target_host)
-    if not _is_old():
-        cache, context, verbose = resolve(target, host, request.backend, None)
-        return cache, {"backend_context": context, "verbose": verbose}
-    cache, target, backend, verbose = resolve(target, request.backend, None)
-    return cache, {"target": target, "target_host": host, "execution_backend": backend, "verbose": verbose}
 
 
 def other_out_idx(func: Any, out_idx: Any) -> list[list[int]]:
     """What `out_idx` would be if the program's calls came in another order.
 
-    0.1.12 rewrites a jit function's own list when it loads the first kernel, so that [-1] is in that
-    kernel's key and [2] in every later one's.
+    Before 0.1.16, TileLang rewrites a jit function's own list when it loads the first kernel, so that
+    [-1] is in that kernel's key and [2] in every later one's.
     """
-    if not _is_old() or not isinstance(out_idx, list) or "tilelang_out_idx" in func.attrs:
+    if not _is_until("0.1.15") or not isinstance(out_idx, list) or "tilelang_out_idx" in func.attrs:
         return []
     if any(index < 0 for index in out_idx):
         _as_written[id(out_idx)] = out_idx, list(out_idx)  # holding the list keeps its id its own
@@ -74,51 +32,74 @@ def other_out_idx(func: Any, out_idx: Any) -> list[list[int]]:
     return [form for form in (written, rewritten) if form != out_idx]
 
 
-def use_cache(root: Path) -> None:
-    from tilelang import env
+def other_tuner_keys(tuner: Any, func: Any, make_key: Callable[[], str]) -> list[str]:
+    """From 0.1.13 on, `out_idx` is in a tuner's key too, so a function's later calls may have another."""
+    given, keys = tuner.compile_args, set()
+    for form in other_out_idx(func, given.out_idx):
+        tuner.compile_args = dataclasses.replace(given, out_idx=form)
+        keys.add(make_key())
+    tuner.compile_args = given
+    return sorted(keys - {make_key()})
 
-    env.TILELANG_CACHE_DIR = str(root)
-    if hasattr(type(env), "TILELANG_TMP_DIR"):  # files are renamed out of it, so it must be near
-        env.TILELANG_TMP_DIR = str(root / "tmp")
+
+def target_from(text: str) -> Any:
+    """What prints as this text. Before 0.1.14, a host target is keyed as it was given: a name or a dict."""
+    if text.startswith('{"'):
+        return tilelang.tvm.target.Target(json.loads(text))
+    return ast.literal_eval(text) if text.startswith("{") else text
 
 
-def save_or_raise(cache: Any, key: str, kernel: Any) -> None:
-    """`cached` only logs a failure to save."""
-    if not hasattr(cache, "_publish_kernel_to_disk"):
-        raise RuntimeError("TileLang compiled the kernel and could not save it. The job's log says why.")
-    cache._publish_kernel_to_disk(key, kernel)
+def staging_in(root: Path) -> contextlib.ExitStack:
+    """Before 0.1.14, files are renamed out of one folder, which must be on their file system."""
+    return upstream.patch("Environment.TILELANG_TMP_DIR", str(root / "tmp"))
+
+
+def save_again(cache: Any, key: str, kernel: Any) -> None:
+    """`cached` only logs a failure to save. From 0.1.16 on, there is a way that raises it."""
+    if publish := upstream.get("_publish_kernel_to_disk", cache):
+        publish(key, kernel)
 
 
 def load_entry(cache: Any, key: str, entry: Path, **options: Any) -> Any:
-    if hasattr(cache, "load_published_entry"):
-        return cache.load_published_entry(key, str(entry), **options)
-    # 0.1.12's own loader reads only its own cache, and deletes an entry that it fails to load.
-    from tilelang.jit.adapter.base import CachedTextSource
-
+    if load := upstream.get("load_published_entry", cache):
+        return load(key, str(entry), **options)
+    # Before 0.1.16, TileLang's loader reads only its own cache, and deletes an entry that it fails to load.
+    source, params = upstream.get("CachedTextSource"), (entry / cache.params_path).read_bytes()
+    from_json = upstream.get("load_kernel_params")
     del options["verbose"]
-    return cache._build_kernel(
-        host_kernel_source=CachedTextSource(path=str(entry / cache.host_kernel_path)),
-        device_kernel_source=CachedTextSource(path=str(entry / cache.device_kernel_path)),
+    return upstream.get("_build_kernel", cache)(
+        host_kernel_source=source(path=str(entry / cache.host_kernel_path)),
+        device_kernel_source=source(path=str(entry / cache.device_kernel_path)),
         kernel_lib_path=str(entry / cache.kernel_lib_path),
-        kernel_params=pickle.loads((entry / cache.params_path).read_bytes()),
+        kernel_params=from_json(params.decode()) if from_json else pickle.loads(params),
         **options,
     )
 
 
 def config_keywords(config: dict[str, Any]) -> dict[str, Any]:
     """An `@autotune` config as the tuner's compile function takes it."""
-    renamed = getattr(pkgutil.resolve_name(_TUNER), "_PASS_CONFIGS_KEY", "pass_configs")
+    if "pass_configs" not in config:
+        return config
+    renamed = upstream.get("_PASS_CONFIGS_KEY") or "pass_configs"
     return {renamed if name == "pass_configs" else name: value for name, value in config.items()}
 
 
-def _is_old() -> bool:
-    return not hasattr(pkgutil.resolve_name(_CACHE), "lookup")
+def flush_l2(buffer: Any) -> None:
+    """As the release's own timer does."""
+    (upstream.get("_flush_cache") or type(buffer).zero_)(buffer)
 
 
-def _target(text: str) -> Any:
-    """What prints as this text. 0.1.12 keys on a host target as the user gave it: a name or a dict."""
-    from tvm.target import Target
+def rewriters_file_name(file: str) -> str:
+    """How TileLang's rewriter names a kernel's file in the code that it makes."""
+    return Path(file).name if _is_until("0.1.12") else str(Path(file).absolute())
 
-    if text.startswith('{"'):
-        return Target(json.loads(text))
-    return ast.literal_eval(text) if text.startswith("{") else text
+
+def is_launch(value: Any) -> bool:
+    """Whether the rewriter takes `with value(...)` for a kernel's launch."""
+    if is_factory := upstream.get("is_kernel_launch_factory"):
+        return bool(is_factory(value))
+    return value is tilelang.language.Kernel or value is tilelang.language.ClusterKernel
+
+
+def _is_until(last: str) -> bool:
+    return known.is_between(tilelang.__version__, last=last)

@@ -15,7 +15,8 @@ from typing import Any, NoReturn
 
 import torch
 
-from tlpool.core.gpus import Profile, capability
+from tlpool.adapter import upstream
+from tlpool.core.gpus import Profile, capability, runs
 from tlpool.core.messages import warn
 from tlpool.core.request import Request
 
@@ -98,12 +99,11 @@ class Unanswered(RuntimeError):
 def install(profile: Profile) -> None:
     """Make this process answer as that GPU would, for the rest of its life."""
     from tilelang import env
-    from tilelang.backend import target as targets
 
     global _installed
     _installed = profile
     target = target_of(profile)
-    targets.auto_detect_target = lambda: target
+    upstream.patch("auto_detect_target", lambda _: target)
     default = env.get_default_target()
     if default != "auto" and not suits(default, profile):
         warn(
@@ -117,12 +117,15 @@ def install(profile: Profile) -> None:
 
 def target_of(profile: Profile) -> Any:
     """What TileLang detects on that card."""
-    from tilelang.backend import target as targets
     from tvm.target import Target
 
     if profile.kind == "hip":
-        return targets.determine_target({"kind": "hip", "mcpu": profile.arch}, return_object=True)
+        return resolve_target({"kind": "hip", "mcpu": profile.arch})
     return Target({"kind": "cuda", "arch": profile.arch}) if profile.kind == "cuda" else "c"
+
+
+def resolve_target(target: Any) -> Any:
+    return upstream.get("determine_target")(target, return_object=True)
 
 
 def misfit(request: Request) -> str | None:
@@ -140,26 +143,16 @@ def misfit(request: Request) -> str | None:
 
 
 def suits(default: Any, profile: Profile) -> bool:
-    from tilelang.backend import target as targets
-
     if default in ("cuda", "cutedsl", "hip"):  # these ask the device for the architecture
         return profile.kind == ("hip" if default == "hip" else "cuda")
-    return _runs_on(targets.determine_target(default, return_object=True), profile)
+    return _runs_on(resolve_target(default), profile)
 
 
 def _runs_on(target: Any, profile: Profile) -> bool:
     if profile.kind == "c":
         return target.kind.name in ("c", "llvm")
-    if target.kind.name != profile.kind:
-        return False
-    if profile.kind == "hip":
-        return bool(target.attrs.get("mcpu", profile.arch) == profile.arch)
-    major, minor = capability(profile.arch)
-    for code in map(str, target.attrs.get("code") or [target.attrs["arch"]]):
-        built = capability(code)
-        if built == (major, minor) or (built[0] == major and built[1] < minor and not code.endswith("a")):
-            return True
-    return False
+    named = target.attrs.get("code") or [target.attrs.get("arch") or target.attrs.get("mcpu", profile.arch)]
+    return target.kind.name == profile.kind and any(runs(profile, str(arch)) for arch in named)
 
 
 def _refuse(message: str) -> NoReturn:
@@ -275,11 +268,7 @@ class _Version:
 
 
 def _answer_tilelang(profile: Profile) -> None:
-    import tvm
-    from tilelang.carver.arch.driver import cuda_driver
-    from tilelang.jit.adapter.base import BaseKernelAdapter
-
-    def attribute(number: int, device_id: int = 0) -> Any:
+    def attribute(_: Any, number: int, device_id: int = 0) -> Any:
         name = {**ATTRIBUTES, **_PROPERTY_ATTRIBUTES}.get(number, f"number {number}")
         return _figure(profile, name, f"the CUDA device attribute {name}")
 
@@ -293,14 +282,9 @@ def _answer_tilelang(profile: Profile) -> None:
                 raise AttributeError(name)
             return _figure(profile, _TVM_DEVICE.get(name, name), f"TVM's device.{name}")
 
-    cuda_driver.get_device_attribute = attribute
-    sys.modules["tilelang.carver.arch.driver"].get_device_attribute = attribute  # type: ignore[attr-defined]
-    cuda_driver.get_cuda_device_properties = lambda device_id=0: torch.cuda.get_device_properties()
-    for module in (tvm, tvm.runtime):
-        setattr(module, "cuda" if profile.kind == "cuda" else "rocm", lambda dev_id=0: TvmDevice())
-    # 0.1.12 starts CUDA as soon as it has compiled a kernel, to be ready for a launch.
-    BaseKernelAdapter.get_current_device_functor = staticmethod(lambda: _needs_a_card("A launch"))
-    # TileLang asked once, while it was imported with no GPU in sight.
-    for name, module in list(sys.modules.items()):
-        if name.startswith("tilelang.") and "IS_CUDA" in vars(module):
-            vars(module)["IS_CUDA"] = True
+    upstream.patch("get_device_attribute", attribute)
+    upstream.patch("get_cuda_device_properties", lambda *_, **__: torch.cuda.get_device_properties())
+    upstream.patch("cuda" if profile.kind == "cuda" else "rocm", lambda *_, **__: TvmDevice())
+    # Some releases start CUDA as soon as they have compiled a kernel, to be ready for a launch.
+    upstream.patch("get_current_device_functor", lambda *_: _needs_a_card("A launch"))
+    upstream.patch("IS_CUDA", True)  # TileLang asked once, while it was imported with no GPU in sight

@@ -2,10 +2,10 @@
 
 import ctypes
 
+import tilelang  # noqa: F401  (for its targets)
 import torch
-from tilelang.backend.target import determine_target
 
-from tlpool.adapter.simulated_gpu.device import ATTRIBUTES, PROPERTIES
+from tlpool.adapter.simulated_gpu.device import ATTRIBUTES, PROPERTIES, resolve_target
 from tlpool.core import gpus
 from tlpool.errors import SetupError
 
@@ -14,7 +14,7 @@ def dump() -> gpus.Profile:
     if not torch.cuda.is_available():
         raise SetupError("torch sees no GPU here. Run this on a machine with the card.")
     card = torch.cuda.get_device_properties(0)
-    target = determine_target("auto", return_object=True)
+    target = resolve_target("auto")
     cuda = target.kind.name == "cuda"
     names = [name for name in PROPERTIES if hasattr(card, name) and not (cuda and name == "gcnArchName")]
     known = gpus.find(card.name)

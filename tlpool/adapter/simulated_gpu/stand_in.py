@@ -6,8 +6,8 @@ from typing import Any, NoReturn
 
 import torch
 from tilelang import JITKernel, tvm
-from tilelang.engine.lower import extrac_params
 
+from tlpool.adapter import upstream
 from tlpool.results import headline
 
 _SET_BY_A_COMPILE = ("backend", "backend_context", "target_host", "verbose")
@@ -55,14 +55,12 @@ class StandIn:
         self.execution_backend = inputs["execution_backend"]
         self.pass_configs = inputs["pass_configs"]
         self.compile_flags = inputs["compile_flags"]
-        indices = inputs["out_idx"]
-        indices = [indices] if isinstance(indices, int) else indices or []
-        self.out_idx = [int(index) % len(self.prim_func.params) for index in indices]
+        self.out_idx = output_indices(self.prim_func, inputs["out_idx"])
         self.note_use = on_use
 
     @property
     def params(self) -> Any:
-        return extrac_params(self.prim_func)
+        return upstream.get("extrac_params")(self.prim_func)
 
     def __call__(self, *args: Any) -> Any:
         self.note_use()
@@ -70,7 +68,7 @@ class StandIn:
             return []
         sizes = self._sizes(args)
         params = self.params
-        outputs = [_output(params[index], sizes) for index in self.out_idx]
+        outputs = [meta_tensor(params[index], sizes) for index in self.out_idx]
         return outputs[0] if len(outputs) == 1 else outputs
 
     def __getattr__(self, name: str) -> NoReturn:
@@ -104,7 +102,12 @@ class _Unsized:
         raise AttributeError(message if name.startswith("_") else _note(message))
 
 
-def _output(param: Any, sizes: dict[Any, Any]) -> Any:
+def output_indices(func: Any, out_idx: Any) -> list[int]:
+    indices = [out_idx] if isinstance(out_idx, int) else out_idx or []
+    return [int(index) % len(func.params) for index in indices]
+
+
+def meta_tensor(param: Any, sizes: dict[Any, Any]) -> Any:
     shape = []
     for size in param.shape:
         if not isinstance(size, int):

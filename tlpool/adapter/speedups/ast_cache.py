@@ -20,13 +20,10 @@ from pathlib import Path
 from types import CodeType, FunctionType
 from typing import Any
 
-import tilelang
-from tilelang.language import kernel, proxy
-from tilelang.language.eager import ast as rewriter
-from tilelang.language.eager import builder, utils
+import tilelang.language as T
 
-# What a rewrite depends on was read in these versions' source. Others rewrite every time.
-_VERSIONS = ("0.1.16",)
+from tlpool.adapter import upstream
+from tlpool.adapter.releases import versions
 
 
 class _Store:
@@ -64,47 +61,33 @@ class _Store:
 
 
 def install(folder: Path) -> None:
-    if tilelang.__version__.partition("+")[0] in _VERSIONS:
-        store = _Store(folder)
-        utils.get_ast = _share_trees(store, utils.get_ast)
-        rewriter._macro_template = _share_macros(store, rewriter._macro_template)
-        builder.mutate = rewriter.mutate = _share_functions(store, rewriter.mutate)
+    store = _Store(folder)
+    upstream.patch("get_ast", functools.partial(_shared_tree, store))
+    upstream.patch("_macro_template", functools.cache(functools.partial(_shared_macro, store)))
+    upstream.patch("mutate", functools.partial(_shared_function, store))
 
 
-def _share_trees(store: _Store, get_ast: Callable[[Any], ast.AST]) -> Callable[[Any], ast.AST]:
-    def shared(function: Any) -> ast.AST:
-        place = store.place(function.__code__, "tree") if _is_plain(function) else None
-        tree: ast.AST | None = store.get(place)
-        if tree is None:
-            store.put(place, tree := get_ast(function))
-        return tree
-
-    return shared
+def _shared_tree(store: _Store, get_ast: Callable[[Any], ast.AST], function: Any) -> Any:
+    place = store.place(function.__code__, "tree") if _is_plain(function) else None
+    if (tree := store.get(place)) is None:
+        store.put(place, tree := get_ast(function))
+    return tree
 
 
-def _share_macros(store: _Store, template: Callable[..., Any]) -> Callable[..., Any]:
-    known: dict[tuple[Any, ...], Any] = {}
-
-    def shared(code: CodeType, *inputs: object) -> Any:
-        if (code, inputs) not in known:
-            place = store.place(code, "macro", inputs)
-            if kept := store.get(place):
-                known[code, inputs] = marshal.loads(kept[0]), kept[1]
-            elif made := known.setdefault((code, inputs), template(code, *inputs)):
-                store.put(place, (marshal.dumps(made[0]), made[1]))
-        return known[code, inputs]
-
-    return shared
+def _shared_macro(store: _Store, template: Callable[..., Any], code: CodeType, *inputs: object) -> Any:
+    place = store.place(code, "macro", inputs)
+    if kept := store.get(place):
+        return marshal.loads(kept[0]), kept[1]
+    if made := template(code, *inputs):
+        store.put(place, (marshal.dumps(made[0]), made[1]))
+    return made
 
 
-def _share_functions(store: _Store, mutate: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    def shared(function: Any) -> Any:
-        with contextlib.suppress(RecursionError):  # a tree too deep to pickle
-            if _is_plain(function):
-                return _Rewrite(store, function)
-        return mutate(function)
-
-    return shared
+def _shared_function(store: _Store, mutate: Callable[[Any], Any], function: Any) -> Any:
+    with contextlib.suppress(RecursionError):  # a tree too deep to pickle
+        if _is_plain(function):
+            return _Rewrite(store, function)
+    return mutate(function)
 
 
 class _Rewrite:
@@ -116,13 +99,13 @@ class _Rewrite:
 
     def __init__(self, store: _Store, function: FunctionType) -> None:
         self._store, self._function = store, function
-        self._closure, self._names = utils.get_func_nonlocals(function), dict(function.__globals__)
+        self._closure, self._names = upstream.get("get_func_nonlocals")(function), dict(function.__globals__)
         self._file = inspect.getsourcefile(function) or inspect.getfile(function)
-        self._path = str(Path(self._file).absolute())
+        self._path = versions.rewriters_file_name(self._file)
         self._place = store.place(function.__code__, "function", list(self._closure))
         place = store.place(function.__code__, "outline")
         if (outline := store.get(place)) is None:
-            tree = utils.get_ast(function)
+            tree = upstream.get("get_ast")(function)
             store.put(place, outline := (pickle.dumps(tree), list(_annotations(tree))))
         self._tree, annotations = outline
         mutator = self._mutator()
@@ -145,22 +128,22 @@ class _Rewrite:
         return ast.unparse(ast.fix_missing_locations(self._mutator().visit(pickle.loads(self._tree))))
 
     def __reduce__(self) -> Any:
-        return rewriter.IRGenerator, (self.gen, self.source, self.extra_type_hints)
+        return upstream.get("IRGenerator"), (self.gen, self.source, self.extra_type_hints)
 
     def _rewrite(self, mutator: Any) -> tuple[bytes, list[Any]]:
-        evaluate, probes = mutator._try_eval, []
+        probes = []
 
-        def noting(node: ast.expr) -> Any:
+        def noting(evaluate: Any, node: ast.expr) -> Any:
             probes.append((copy.deepcopy(node), _role(value := evaluate(node))))
             return value
 
-        mutator._try_eval = noting
+        upstream.patch("_try_eval", noting, mutator)
         tree = mutator.visit(pickle.loads(self._tree))
-        made = utils.get_compiled_object(tree, "make_closure", self._file, self._function.__globals__)
+        made = upstream.get("get_compiled_object")(tree, "make_closure", self._file, self._names)
         return marshal.dumps(made.__code__), probes
 
     def _mutator(self) -> Any:
-        return rewriter.DSLMutator(self._closure, self._names, self._path)
+        return upstream.get("DSLMutator")(self._closure, self._names, self._path)
 
 
 def _annotations(node: ast.AST) -> Iterator[tuple[ast.AnnAssign, set[str]]]:
@@ -175,12 +158,7 @@ def _annotations(node: ast.AST) -> Iterator[tuple[ast.AnnAssign, set[str]]]:
 
 def _role(value: Any) -> tuple[object, ...]:
     """All that the rewriter asks of a value."""
-    return (
-        type(value).__module__,
-        type(value).__qualname__,
-        value is proxy.ptr,
-        kernel.is_kernel_launch_factory(value),
-    )
+    return type(value).__module__, type(value).__qualname__, value is T.ptr, versions.is_launch(value)
 
 
 def _is_plain(function: Any) -> bool:

@@ -14,9 +14,6 @@ from pathlib import Path
 
 from tlpool.nvcc import host
 
-# How TileLang uses Z3 was read in these versions' source. Others prove everything themselves.
-_VERSIONS = ("0.1.16",)
-
 # Z3's functions, as "result arguments". Each also takes a context first.
 #   Results: v nothing, o a term or sort, n another object, s text,
 #            t an answer about a term alone, h an answer that depends on the context's history.
@@ -73,10 +70,6 @@ def installed_after(scratch: Path) -> Iterator[None]:
 
 
 def _install(library: Path) -> None:
-    import tilelang
-
-    if tilelang.__version__.partition("+")[0] not in _VERSIONS:
-        return
     tvm = ctypes.CDLL("libtvm_compiler.so", os.RTLD_NOLOAD)
     described = {f"Z3_{name}": form for form, names in _SIGNATURES.items() for name in names.split()}
     names, forms = (

@@ -57,17 +57,20 @@ def kernel_of(job: Job, module: ModuleType | None) -> Any:
     return kernel
 
 
+def entry_point(kernel: Any) -> Any:
+    """Calling an eager kernel itself would launch it."""
+    return kernel.compile if isinstance(kernel, JITImpl | AutoTuneImpl) else kernel
+
+
 def _call(job: Job, module: ModuleType | None) -> Any:
     kernel = kernel_of(job, module)
     if isinstance(kernel, PrimFunc):
         if job.args or job.kwargs:
             raise TypeError("A PrimFunc is already specialized, so its job takes no arguments.")
         return kernel
-    if isinstance(kernel, JITImpl | AutoTuneImpl):
-        return kernel.compile(*job.args, **job.kwargs)
     if not callable(kernel):
         raise TypeError(f"The job's kernel is a {type(kernel).__name__}, which cannot be called.")
-    return kernel(*job.args, **job.kwargs)
+    return entry_point(kernel)(*job.args, **job.kwargs)
 
 
 def _attribute(thing: Any, path: str) -> Any:

@@ -12,6 +12,7 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
+from tlpool.adapter.user_code import functions
 from tlpool.core.user_files import is_installed
 
 
@@ -59,9 +60,9 @@ def _contents(thing: Any) -> list[Any]:
         case types.CodeType():
             return [thing.co_code, thing.co_consts, thing.co_names]
         case types.FunctionType() if not is_installed(thing.__code__.co_filename):
-            cells = [cell.cell_contents for cell in thing.__closure__ or () if cell != types.CellType()]
+            cells = functions.cells(thing)
             return [thing.__code__, thing.__defaults__, thing.__kwdefaults__, cells, _globals_of(thing)]
-        case type() if _is_own(sys.modules.get(thing.__module__)):
+        case type() if functions.is_own(sys.modules.get(thing.__module__)):
             return [thing.__bases__, [item for item in vars(thing).items() if item[0] != "__module__"]]
         case types.FunctionType() | types.ModuleType() | type():
             return [getattr(thing, "__qualname__", thing.__name__), vars(thing).get("__wrapped__")]
@@ -69,28 +70,18 @@ def _contents(thing: Any) -> list[Any]:
             return [thing.__func__]
     state = getattr(thing, "__dict__", {})
     if type(thing).__module__.startswith("tilelang."):  # a kernel function also holds what it has compiled
-        inner = [state[name] for name in ("jit_impl", "func", "orig_func") if name in state]
-        return inner[:1] or [str(state.get("prim_func", thing))]
-    if "__wrapped__" in state or _is_own(sys.modules.get(type(thing).__module__)):
+        return functions.decorated(thing) or [str(state.get("prim_func", thing))]
+    if "__wrapped__" in state or functions.is_own(sys.modules.get(type(thing).__module__)):
         return [type(thing), state]
     return [repr(thing).partition(" at 0x")[0]]
 
 
 def _globals_of(function: types.FunctionType) -> list[tuple[str, Any]]:
     """The globals that a function names, also as attributes of the user's other modules."""
-    codes, names = [function.__code__], set[str]()
-    for code in codes:
-        names.update(code.co_names)
-        codes += [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
-    spaces, found = [function.__globals__], []
+    names, spaces, found = functions.names(function.__code__), [function.__globals__], []
     for space in spaces:
         for name in sorted(names & space.keys()):
             found.append((name, value := space[name]))
-            if _is_own(value) and not any(vars(value) is other for other in spaces):
+            if functions.is_own(value) and not any(vars(value) is other for other in spaces):
                 spaces.append(vars(value))
     return found
-
-
-def _is_own(module: object) -> bool:
-    file = vars(module).get("__file__") if isinstance(module, types.ModuleType) else None
-    return bool(file) and not is_installed(str(file))

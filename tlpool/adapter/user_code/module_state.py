@@ -21,9 +21,8 @@ import types
 from collections.abc import Iterable
 from typing import Any
 
-from tlpool.adapter.user_code import pickling
+from tlpool.adapter.user_code import functions, pickling
 from tlpool.core.messages import Global, warn
-from tlpool.core.user_files import is_installed
 from tlpool.jobs import describe_tensor
 
 MAX_FUNCTIONS = 500
@@ -48,7 +47,7 @@ def of(things: Iterable[Any], adopt: bool) -> tuple[Global, ...]:
     found = []
     for (module, name), (value, text) in walk.found.items():
         address = pickled = None
-        if pickling.function_of(value) and not adopt:
+        if functions.function_of(value) and not adopt:
             continue  # a named kernel is meant as its file has it now
         if adopt and (module, name) not in walk.assigned:
             if home := pickling.home_of(value):
@@ -101,10 +100,10 @@ class _GlobalsWalk:
             return
         self._seen[id(thing)] = thing
         inner: list[Any] = []
-        if function := pickling.function_of(thing):
+        if function := functions.function_of(thing):
             if _is_followed(function.__globals__.get("__name__")):
                 self.functions.append((function, owner))
-            inner = [*_cells(function), vars(function).get("__wrapped__")]
+            inner = [*functions.cells(function), vars(function).get("__wrapped__")]
         elif isinstance(thing, functools.partial):
             inner = [thing.func, thing.args, thing.keywords]
         elif isinstance(thing, types.MethodType):
@@ -127,7 +126,11 @@ class _GlobalsWalk:
         self.assigned |= {(home, name) for name in assigned}
         # Where the names may be: the module, the class, and the modules that those or imports lead to.
         places = [(home, "", function.__globals__)]
-        near = [owner, *_cells(function), *(m for name in names if _is_own(m := sys.modules.get(name)))]
+        near = [
+            owner,
+            *functions.cells(function),
+            *(m for name in names if _is_own(m := sys.modules.get(name))),
+        ]
         places += filter(None, map(_place, near))
         visited = set()
         for module, prefix, space in places:
@@ -144,7 +147,7 @@ class _GlobalsWalk:
             return  # the last two travel by value
         if name.rpartition(".")[2].startswith("__") or "<locals>" in name or isinstance(value, type):
             return
-        if (function := pickling.function_of(value)) and not _is_comparable(home, function):
+        if (function := functions.function_of(value)) and not _is_comparable(home, function):
             return
         try:
             self.found[module, name] = value, _describe(value)
@@ -164,14 +167,10 @@ def _place(value: Any) -> tuple[str, str, Any] | None:
 
 
 @functools.lru_cache(4096)
-def _names(code: types.CodeType) -> tuple[frozenset[str], frozenset[str]]:
+def _names(code: types.CodeType) -> tuple[set[str], set[str]]:
     """The names that code uses, and the globals that it assigns."""
-    inner = [_names(constant) for constant in code.co_consts if isinstance(constant, types.CodeType)]
-    assigned = {each.argval for each in dis.get_instructions(code) if each.opname == "STORE_GLOBAL"}
-    return (
-        frozenset(code.co_names).union(*(names for names, _ in inner)),
-        frozenset(assigned).union(*(names for _, names in inner)),
-    )
+    steps = (step for each in functions.codes(code) for step in dis.get_instructions(each))
+    return functions.names(code), {step.argval for step in steps if step.opname == "STORE_GLOBAL"}
 
 
 def _describe(value: Any) -> str:
@@ -209,10 +208,10 @@ def _describe(value: Any) -> str:
         return _digest(" ".join(texts))[:8]
 
     try:
-        if function := pickling.function_of(value):
+        if function := functions.function_of(value):
             options = _attributes(value).get("_options") or _attributes(value)
             given = function.__defaults__, *map(options.get, ("pass_configs", "compile_flags"))
-            return f"<code {digest(function.__code__)} with {digest(*given, *_cells(function))}>"
+            return f"<code {digest(function.__code__)} with {digest(*given, *functions.cells(function))}>"
         return text(value)
     except RecursionError:
         raise _NotData from None
@@ -237,10 +236,6 @@ def _attributes(value: Any) -> dict[str, Any]:
         return {name: getattr(value, name) for name in slots if hasattr(value, name)}
 
 
-def _cells(function: types.FunctionType) -> list[Any]:
-    return [cell.cell_contents for cell in function.__closure__ or () if cell != types.CellType()]
-
-
 def _is_record(value: Any) -> bool:
     kind = type(value)
     plain = kind.__name__ in ("SimpleNamespace", "Namespace") or hasattr(kind, "__dataclass_fields__")
@@ -253,8 +248,7 @@ def _is_followed(module: object, or_standard: bool = False) -> bool:
 
 
 def _is_own(module: object) -> bool:
-    file = vars(module).get("__file__") if isinstance(module, types.ModuleType) else None
-    return bool(file) and not is_installed(str(file)) and _is_followed(vars(module).get("__name__"))
+    return functions.is_own(module) and _is_followed(vars(module).get("__name__"))
 
 
 def _is_comparable(module: object, function: types.FunctionType) -> bool:

@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
+from tlpool.adapter.user_code import functions
 from tlpool.adapter.user_code.deferred import OPTIONS, Deferred
 from tlpool.core.measurement import JobWithTensors, TensorData
-from tlpool.core.user_files import is_installed
 from tlpool.jobs import DType, Job, Tensor, describe_tensor
 
 _JIT_OPTIONS = tuple(name for name in OPTIONS if name != "debug_root_path")  # a worker writes nothing there
@@ -66,7 +66,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(thing, types.CodeType):
             # TileLang reads a kernel's source, and the worker may not have the file.
             self.sources[thing.co_filename] = linecache.getlines(thing.co_filename)
-            self.modules.update(name.partition(".")[0] for name in _names_in(thing))
+            self.modules.update(name.partition(".")[0] for name in functions.names(thing))
             return marshal.loads, (marshal.dumps(thing),)  # cloudpickle would drop the file name
         elif isinstance(thing, types.ModuleType):
             self.modules.add(thing.__name__.partition(".")[0])
@@ -153,7 +153,7 @@ def provide_source(file_name: str, lines: list[str]) -> None:
 
 def home_of(kernel: Any) -> tuple[types.ModuleType, str] | None:
     """The importable module and the name under which a kernel object is found, if any."""
-    function = function_of(kernel)
+    function = functions.function_of(kernel)
     if function is None or function.__module__ == "__main__":
         return None
     module = sys.modules.get(function.__module__)
@@ -190,18 +190,13 @@ def _global_variables(nodes: list[Any], packages: set[str]) -> dict[tuple[str, s
     found = {}
     for name, module in list(sys.modules.items()) if used else ():
         space = vars(module) if type(module) is types.ModuleType and name != "__main__" else {}
-        if (file := space.get("__file__")) and (name.partition(".")[0] in packages or _is_own(file)):
+        if space.get("__file__") and (name.partition(".")[0] in packages or functions.is_own(module)):
             for attribute, value in list(space.items()):
                 if issubclass(type(value), tir.Var) and value in used:
                     found[name, attribute] = value
     # Only expressions can be rewritten, and one must not lose a variable that it shares with a PrimFunc.
     others = [node for node in nodes if not isinstance(node, tir.PrimExpr)]
     return {home: var for home, var in found.items() if _size([*others, var]) > _size(others)}
-
-
-@functools.cache
-def _is_own(file: str) -> bool:
-    return not is_installed(file)
 
 
 def _size(nodes: list[Any]) -> int:
@@ -238,29 +233,15 @@ def _node(arrived: Any, index: int, kind: Any) -> Any:
     return node
 
 
-def _names_in(code: types.CodeType) -> set[str]:
-    inner = (_names_in(constant) for constant in code.co_consts if isinstance(constant, types.CodeType))
-    return set(code.co_names).union(*inner)
-
-
-def function_of(thing: Any) -> types.FunctionType | None:
-    if isinstance(thing, Deferred):
-        thing = thing.__wrapped__
-    for wrapper in ("jit_impl", "func", "orig_func"):
-        if type(thing).__module__.startswith("tilelang."):
-            thing = getattr(thing, "__dict__", {}).get(wrapper, thing)
-    return thing if isinstance(thing, types.FunctionType) else None
-
-
 def _reduce_decorated(thing: Any) -> tuple[Callable[..., Any], tuple[Any, ...]] | None:
     """Decorate again on the other side: these objects hold compiled kernels and generated code."""
     kind = type(thing).__name__
     if kind == "JITImpl":
-        return _jit, (thing.func.orig_func, {name: getattr(thing, name) for name in _JIT_OPTIONS})
+        return _jit, (functions.function_of(thing), {name: getattr(thing, name) for name in _JIT_OPTIONS})
     if kind == "AutoTuneImpl":
         return type(thing), tuple(getattr(thing, field.name) for field in dataclasses.fields(thing))
     if kind == "Macro":
-        return _macro, (thing.orig_func,)
+        return _macro, (functions.function_of(thing),)
     return None
 
 

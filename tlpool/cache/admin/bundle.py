@@ -74,7 +74,8 @@ def obstacle(entry: Entry) -> str | None:
         return "its path is not a place in a cache"
     if len(entry.files) > MAX_FILES:
         return f"it has more than the limit of {MAX_FILES} files"
-    if entries.is_lone_file(entry.path) and list(entry.files) != [f"kernel{Path(entry.path).suffix}"]:
+    lone = f"kernel{Path(entry.path).suffix}"
+    if entries.is_lone_file(entry.path) and entry.files.keys() - {lone + entries.SIDECAR} != {lone}:
         return "it is not one file"
     for name, data in entry.files.items():
         if not _FILE_NAME.fullmatch(name):

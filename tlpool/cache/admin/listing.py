@@ -9,6 +9,7 @@ from tlpool.cache.admin import parallel
 from tlpool.cache.admin.inventory import Item, ItemKind
 from tlpool.cache.store import Cache
 from tlpool.core.messages import Entry
+from tlpool.core.request import signature
 
 
 class ListedItem(NamedTuple):
@@ -22,7 +23,7 @@ def rows(cache: Cache, items: Sequence[Item]) -> Iterator[ListedItem]:
     for note in notes.read_all(cache):
         request = note.request
         for key in (request.key, *request.aliases):  # an alias has no note of its own
-            noted[key] = inspection.spell(request.name, request.params), note.gpu
+            noted[key] = signature(request.name, request.params), note.gpu
 
     def label(item: Item) -> tuple[str, str]:
         return noted[item.key] if item.kind is ItemKind.KERNEL and item.key in noted else _read_label(item)

@@ -140,7 +140,7 @@ def _compare(entry: Entry, here: Callable[[BuildContext], BuildContext], moved: 
     """Names a header that differs, which would make the code wrong. Other differences are only noted."""
     built = inspection.context(entry)
     wanted = here(built)
-    if entries.has_manifest(entry):  # its nvcc is in its key, which the bundle's needs cover
+    if entries.has_nvcc_in_key(entry):  # the bundle's needs cover that
         wanted = msgspec.structs.replace(wanted, nvcc=None)
     for reason in wanted.differences(built):
         if reason.startswith("header "):
@@ -182,7 +182,7 @@ def _needs(cache: Cache, item: Item, entry: Entry) -> Needs | None:
     compilers = {}
     if item.kind is ItemKind.KERNEL and (note := notes.read(cache, item.key)):
         compilers = note.request.toolchain
-    elif entries.has_manifest(entry) and (nvcc := inspection.nvcc(entry)):  # no other key has nvcc in it
+    elif entries.has_nvcc_in_key(entry) and (nvcc := inspection.nvcc(entry)):
         compilers = {"nvcc": nvcc}
     mark = inspection.tuned_by_tlpool(entry)
     version, platform, *_ = item.path.split("/")

@@ -7,8 +7,9 @@ import time
 import uuid
 from collections.abc import Sequence, Set
 from dataclasses import dataclass
+from pathlib import Path
 
-from tlpool.cache import notes
+from tlpool.cache import entries, notes
 from tlpool.cache.admin import inventory, related
 from tlpool.cache.admin.inventory import Item, ItemKind
 from tlpool.cache.store import STALE_SECONDS, Cache, CacheError
@@ -78,6 +79,7 @@ def remove(group: ItemGroup) -> None:
                 raise OSError(errno.EACCES, os.strerror(errno.EACCES))
         for place in (item.location for item in group):
             if place.is_symlink() or not place.is_dir():
+                Path(f"{place}{entries.SIDECAR}").unlink(missing_ok=True)
                 place.unlink(missing_ok=True)
                 continue
             try:

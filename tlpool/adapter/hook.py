@@ -1,0 +1,127 @@
+"""The hook in a user's program: it sees each kernel that is asked of TileLang, and calls a policy.
+
+It sits where TileLang makes a key, which it does once for each kernel and never for a launch.
+"""
+
+import contextlib
+import functools
+import gc
+import uuid
+from collections.abc import Callable, Iterable
+from contextvars import ContextVar
+from typing import Any, Protocol
+
+import tilelang
+from tilelang.jit import JITImpl
+
+from tlpool.adapter import callbacks, capture, keys, upstream
+from tlpool.adapter.releases import known, versions
+from tlpool.adapter.simulated_gpu import device, fake_ops, stand_in
+from tlpool.core.gpus import Profile
+from tlpool.core.request import Request
+from tlpool.process.session import Notice
+
+_tuner: ContextVar[str | None] = ContextVar("tuner", default=None)
+
+
+class Policy(Protocol):
+    def on_request(self, make: Callable[[], Request], tuner: str | None, is_loaded: bool = True) -> None: ...
+    def on_bypass(self, text: str, kind: Notice | None) -> None: ...
+    def is_recording(self) -> bool: ...
+    def tell(self, kind: Notice, text: str) -> None: ...
+
+
+_policy: Policy
+
+
+def install(policy: Policy, simulated: Profile | None) -> None:
+    global _policy
+    _policy = policy
+    if notice := known.plain_notice(tilelang.__version__):
+        policy.tell(Notice.WARNING, notice)
+    callbacks.remember_stock()
+    upstream.patch("JITKernel.__init__", _construct)
+    if simulated:
+        device.install(simulated)
+        capture.install()
+        capture.begin().on_request = _on_captured
+        fake_ops.on_fake_path = functools.partial(policy.tell, Notice.WARNING)
+        stand_in.on_error = _stand_in_failed
+        stand_in.MetaErrors().__enter__()
+        return
+    keys.install()
+    keys.listeners.append(lambda keyed: policy.on_request(lambda: keys.to_request(*keyed), _tuner.get()))
+    upstream.patch("AutoTuner._ensure_jit_functions", _mark_configs)
+    upstream.patch("AutoTuner._load_result_from_disk", _load_tuned)
+    upstream.patch("compile_grouped_unit_tvm_ffi", _compile_grouped)
+
+
+def ask_again() -> None:
+    """Empty each jit function's own memory, or a kernel from before the session would go unseen."""
+    if tilelang.is_cache_enabled():
+        frozen = gc.get_freeze_count()
+        gc.unfreeze()  # servers freeze their objects after start-up, which hides them from this search
+        jits = [thing for thing in gc.get_referrers(JITImpl) if type(thing) is JITImpl]
+        if frozen:
+            gc.freeze()
+        for jit in jits:
+            upstream.get("_kernel_cache", jit).clear()
+            upstream.get("_call_form_cache", jit).clear()
+
+
+def _on_captured(captured: capture.Captured) -> None:
+    if not device.unanswered:  # after that the program is guessing, and the session has failed
+        _policy.on_request(lambda: captured.request, capture.tuner_name())
+
+
+def _stand_in_failed(error: str) -> None:
+    _policy.tell(Notice.ERROR, f"The program met an error that it would not meet on a GPU. {error}")
+
+
+def _construct(stock: Callable[..., None], kernel: Any, func: Any = None, *args: Any, **kwargs: Any) -> None:
+    """Under a check or a profile, only a compile that no key announced gets this far."""
+    if not kwargs.get("from_database"):
+        disabled = not tilelang.is_cache_enabled()
+        cause = "TileLang's cache is turned off" if disabled else "it bypasses TileLang's cache"
+        text = f"The program compiles {func.attrs['global_symbol']} on every run, since {cause}."
+        _policy.on_bypass(text, Notice.ERROR if disabled else None)
+    stock(kernel, func, *args, **kwargs)
+
+
+def _mark_configs(stock: Callable[..., Any], tuner: Any) -> Any:
+    compile_config, elaborate = stock(tuner)
+    name = uuid.uuid4().hex
+
+    def marked(**config: Any) -> Any:
+        token = _tuner.set(name)
+        try:
+            return compile_config(**config)
+        finally:
+            _tuner.reset(token)
+
+    return marked, elaborate
+
+
+def _load_tuned(stock: Callable[..., Any], tuner: Any, key: str) -> Any:
+    """A saved winner hides the configs, and a machine without it will ask for every one."""
+    if (result := stock(tuner, key)) is not None:
+        _policy.tell(Notice.ASKED, key)
+        compile_config, _ = upstream.get("_ensure_jit_functions", tuner)()
+        _note_configs(lambda config: compile_config(**versions.config_keywords(config)), tuner.configs)
+    return result
+
+
+def _compile_grouped(stock: Any, unit_items: Any, compile_args: Any, elaborate_func: Any, **more: Any) -> Any:
+    text = "The autotuner's grouped compile bypasses TileLang's cache. Turn it off to use prebuilt kernels."
+    _policy.on_bypass(text, Notice.WARNING)
+    configs = (config for _, config in unit_items)
+    _note_configs(lambda config: compile_args.compile_program(elaborate_func(**config)), configs)
+    return stock(unit_items=unit_items, compile_args=compile_args, elaborate_func=elaborate_func, **more)
+
+
+def _note_configs(compile_config: Callable[[Any], object], configs: Iterable[Any]) -> None:
+    name = uuid.uuid4().hex
+    for config in configs if _policy.is_recording() and tilelang.is_cache_enabled() else ():
+        with contextlib.suppress(Exception):  # the autotuner, too, passes over a config that raises
+            if keyed := keys.probe(functools.partial(compile_config, config)):
+                _policy.on_request(functools.partial(keys.to_request, *keyed), name, is_loaded=False)

@@ -1,0 +1,48 @@
+"""The releases that tlpool has been checked against. On any other it works in plain mode."""
+
+import functools
+import importlib.util
+import re
+from pathlib import Path
+
+RELEASES = ("0.1.12", "0.1.13", "0.1.14", "0.1.15", "0.1.16")
+
+
+def release(version: str) -> str | None:
+    """The known release of that version, if any. A local label such as `+cu128` makes no other."""
+    public = version.partition("+")[0]
+    return public if public in RELEASES else None
+
+
+@functools.cache
+def is_between(version: str, first: str | None = None, last: str | None = None) -> bool:
+    """An unknown version counts as the newest release that is not after it, or else as the oldest."""
+    number = _numbers(version)
+    alike = max((known for known in map(_numbers, RELEASES) if known <= number), default=None)
+    return (
+        _numbers(first or RELEASES[0]) <= (alike or _numbers(RELEASES[0])) <= _numbers(last or RELEASES[-1])
+    )
+
+
+def reads_a_list_of_caches(version: str) -> bool:
+    return is_between(version, "0.1.16")
+
+
+def plain_notice(version: str | None) -> str | None:
+    """What to tell the user of an unknown release."""
+    if version is None or release(version):
+        return None
+    return (
+        f"tlpool knows TileLang {RELEASES[0]} to {RELEASES[-1]}, and not {version}. It works in plain mode: "
+        "TileLang compiles each kernel by itself, which is slower. A newer tlpool may know this release."
+    )
+
+
+def package_folder() -> Path | None:
+    """Where TileLang would be imported from."""
+    spec = importlib.util.find_spec("tilelang")
+    return Path(spec.origin).parent if spec and spec.origin else None
+
+
+def _numbers(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version.partition("+")[0])[:3]]
