@@ -44,17 +44,11 @@ class Recorder:
     config: str | None = None
 
     def note(self, captured: Captured) -> None:
-        if captured.request.key not in self.captured:
-            self.captured[captured.request.key] = captured
-            self.asked.append(
-                KernelRequest(
-                    captured.request,
-                    captured.unbuildable,
-                    self.tuner,
-                    self.config,
-                    cache_dir=environment.moved_cache(),
-                )
-            )
+        if (request := captured.request).key not in self.captured:
+            moved = environment.moved_cache()
+            self.captured[request.key] = captured
+            asked = KernelRequest(request, captured.unbuildable, self.tuner, self.config, cache_dir=moved)
+            self.asked.append(asked)
             self.on_request(captured)
 
     def end_import(self) -> None:
@@ -68,9 +62,9 @@ tuners = itertools.count()
 _RUN = uuid.uuid4().hex
 
 
-def begin(keywords: frozenset[str] = frozenset()) -> Recorder:
+def begin() -> Recorder:
     global recorder
-    recorder = Recorder(keywords)
+    recorder = Recorder()
     return recorder
 
 

@@ -74,13 +74,12 @@ def forwarded() -> dict[str, str]:
         raise SetupError(
             "TILELANG_DISABLE_CACHE is set, so TileLang would not use what tlpool builds. Unset it."
         )
-    settings = {name: value for name in FORWARDED if (value := setting(name)) is not None}
-    compile_timeout(settings)
+    compile_timeout(settings := build_settings(FORWARDED))
     return settings
 
 
-def build_settings() -> dict[str, str]:
-    return {name: value for name in BUILD_SETTINGS if (value := setting(name)) is not None}
+def build_settings(names: Sequence[str] = BUILD_SETTINGS) -> dict[str, str]:
+    return {name: value for name in names if (value := setting(name)) is not None}
 
 
 def portable(env: Mapping[str, str]) -> dict[str, str]:

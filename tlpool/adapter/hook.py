@@ -21,6 +21,7 @@ from tlpool.core.gpus import Profile
 from tlpool.core.request import Request
 from tlpool.process.session import Notice
 
+_ONLY_WITHOUT_A_GPU = "The program met an error that it would not meet on a GPU."
 _tuner: ContextVar[str | None] = ContextVar("tuner", default=None)
 
 
@@ -41,12 +42,13 @@ def install(policy: Policy, simulated: Profile | None) -> None:
         policy.tell(Notice.WARNING, notice)
     callbacks.remember_stock()
     upstream.patch("JITKernel.__init__", _construct)
+    device.on_refusal = functools.partial(policy.tell, Notice.ERROR)
     if simulated:
         device.install(simulated)
         capture.install()
         capture.begin().on_request = _on_captured
         fake_ops.on_fake_path = functools.partial(policy.tell, Notice.WARNING)
-        stand_in.on_error = _stand_in_failed
+        stand_in.on_error = lambda error: policy.tell(Notice.ERROR, f"{_ONLY_WITHOUT_A_GPU} {error}")
         stand_in.MetaErrors().__enter__()
         return
     keys.install()
@@ -72,10 +74,6 @@ def ask_again() -> None:
 def _on_captured(captured: capture.Captured) -> None:
     if not device.unanswered:  # after that the program is guessing, and the session has failed
         _policy.on_request(lambda: captured.request, capture.tuner_name())
-
-
-def _stand_in_failed(error: str) -> None:
-    _policy.tell(Notice.ERROR, f"The program met an error that it would not meet on a GPU. {error}")
 
 
 def _construct(stock: Callable[..., None], kernel: Any, func: Any = None, *args: Any, **kwargs: Any) -> None:

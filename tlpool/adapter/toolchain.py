@@ -1,8 +1,6 @@
 """Which TileLang and which nvcc this machine would use, found without importing TileLang."""
 
-import functools
 import importlib.metadata
-import logging
 import os
 import platform
 import re
@@ -13,7 +11,6 @@ from pathlib import Path
 import msgspec
 
 from tlpool.adapter import environment, upstream
-from tlpool.adapter.releases import known
 from tlpool.core.gpus import Profile
 from tlpool.core.request import Request
 from tlpool.errors import SetupError
@@ -68,23 +65,10 @@ def require(profile: Profile) -> None:
     """Refuse at once a GPU type that this machine has no compiler for."""
     if (version := version_of("tilelang")) is None:
         raise SetupError("TileLang is not installed. Run `pip install tilelang`.")
-    if os.pathsep in (environment.setting(environment.CACHE_DIR) or "") and not known.reads_a_list_of_caches(
-        version
-    ):
-        raise SetupError(
-            f"TILELANG_CACHE_DIR is a list of folders, which TileLang {version} cannot read. Name one."
-        )
-    if not known.release(version):
-        _enter_plain_mode(version)
+    upstream.admit(version, environment.setting(environment.CACHE_DIR))
     require_nvcc(profile)
     if not any(map(shutil.which, (os.environ.get("CXX", "g++"), "clang++", "c++"))):
         raise SetupError("TileLang needs a C++ compiler, and none was found. Install g++.")
-
-
-@functools.cache
-def _enter_plain_mode(version: str) -> None:
-    upstream.require_in_source(version)
-    logging.getLogger("tlpool").warning(known.plain_notice(version))
 
 
 def require_nvcc(profile: Profile) -> None:

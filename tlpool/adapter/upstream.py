@@ -7,6 +7,8 @@ import contextlib
 import enum
 import functools
 import inspect
+import logging
+import os
 import pkgutil
 import re
 import sys
@@ -165,8 +167,18 @@ def require() -> None:
             _owner_of(row, None)
 
 
-def require_in_source(version: str) -> None:
-    """As much of `require` as can be told without importing TileLang."""
+def admit(version: str, cache_dir: str | None) -> None:
+    """In a caller, which must not import TileLang: refuse what can be told already."""
+    if os.pathsep in (cache_dir or "") and known.is_between(version, last="0.1.15"):
+        raise SetupError(
+            f"TILELANG_CACHE_DIR is a list of folders, which TileLang {version} cannot read. Name one."
+        )
+    if not known.release(version):
+        _enter_plain_mode(version)
+
+
+@functools.cache
+def _enter_plain_mode(version: str) -> None:
     folder = known.package_folder()
     for row in TABLE:
         if folder and row.need is Need.ALWAYS:
@@ -174,6 +186,7 @@ def require_in_source(version: str) -> None:
             files = [*folder.glob(f"{part}.py"), *folder.glob(f"{part}/**/*.py")]
             if not any(word.search(file.read_bytes()) for file in files):
                 raise _lacking(row, version)
+    logging.getLogger("tlpool").warning(known.plain_notice(version))
 
 
 @functools.cache

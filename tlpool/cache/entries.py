@@ -186,12 +186,10 @@ def is_cut_short(data: bytes) -> bool:
 def _is_whole_elf(data: bytes) -> bool:
     if len(data) < _ELF_TABLES.size or not data.startswith(_ELF_MAGIC):
         return False
-    segments, sections, segment_size, segment_count, section_size, section_count = _ELF_TABLES.unpack_from(
-        data
-    )
-    return bool(
-        max(segments + segment_size * segment_count, sections + section_size * section_count) <= len(data)
-    )
+    tables = _ELF_TABLES.unpack_from(data)
+    segments, sections, segment_size, segment_count, section_size, section_count = tables
+    end: int = max(segments + segment_size * segment_count, sections + section_size * section_count)
+    return end <= len(data)
 
 
 def _listed(entry: Entry, index: Any) -> dict[str, Any]:
@@ -203,4 +201,4 @@ def _hash(data: bytes) -> bytes:
 
 
 def _fingerprint(data: bytes) -> dict[str, Any]:
-    return {"sha256": hashlib.sha256(data).hexdigest(), "size": len(data)}
+    return {"sha256": _hash(data).decode(), "size": len(data)}

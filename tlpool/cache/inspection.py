@@ -90,6 +90,10 @@ def device_source(entry: Entry) -> bytes:
     return next((data for name, data in entry.files.items() if name.startswith("device_kernel.")), b"")
 
 
+def source_digest(entry: Entry) -> bytes:
+    return hashlib.sha256(device_source(entry)).digest()
+
+
 def device_binaries(entry: Entry) -> set[bytes]:
     """Digests of the device code in an entry: its own files, and what TVM embeds after a length."""
     found = set()

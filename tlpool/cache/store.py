@@ -87,9 +87,16 @@ class Cache:
                 if _writer_is_dead(leftover) or _age(leftover) > STALE_SECONDS:
                     shutil.rmtree(leftover)
 
-    def examine(self, path: str) -> Found | None:
+    def examine(self, path: str, roots: Sequence[Path] | None = None) -> Found | None:
         """The entry that TileLang would try to load, whole or not. Changes nothing."""
-        return self._examine(path, self.roots)
+        for root in self.roots if roots is None else roots:
+            try:
+                found = self.retrying(functools.partial(_look, root, path), _is_settled, UNSEEN)
+            except OSError as error:
+                raise CacheError(f"The cache entry {root / path} cannot be read: {error.strerror}.") from None
+            if found:
+                return found
+        return None
 
     def find(self, path: str, context: BuildContext | None = None) -> Path | None:
         """The whole entry that TileLang would load, unless it is stale. A damaged one is moved aside."""
@@ -98,9 +105,8 @@ class Cache:
 
     def context_file(self, path: str) -> bytes:
         """An entry's build context as it is stored, which is empty for a plain one."""
-        root = next((root for root in self.roots if os.path.lexists(root / path)), self.root)
         with contextlib.suppress(OSError):
-            return (root / path / build_context.FILE).read_bytes()
+            return (self._root_of(path) / path / build_context.FILE).read_bytes()
         return b""
 
     def missing_folder(self, path: str) -> Path | None:
@@ -119,13 +125,10 @@ class Cache:
 
     def read(self, path: str) -> Entry:
         """An entry that is known to be in the cache."""
-
-        def attempt() -> Entry:
-            root = next((root for root in self.roots if (root / path).exists()), self.root)
-            return entries.read(root, path)
-
         try:
-            return self.retrying(attempt, lambda entry: not entries.damage(entry), UNSEEN)
+            return self.retrying(
+                lambda: entries.read(self._root_of(path), path), lambda e: not entries.damage(e), UNSEEN
+            )
         except OSError as error:
             raise CacheError(f"The cache entry {path} cannot be read: {error.strerror}.") from None
 
@@ -166,15 +169,8 @@ class Cache:
         """TileLang opens a cache to its group when the root has the SGID bit."""
         return bool(self.root.stat().st_mode & stat.S_ISGID)
 
-    def _examine(self, path: str, roots: Sequence[Path]) -> Found | None:
-        for root in roots:
-            try:
-                found = self.retrying(functools.partial(_look, root, path), _is_settled, UNSEEN)
-            except OSError as error:
-                raise CacheError(f"The cache entry {root / path} cannot be read: {error.strerror}.") from None
-            if found:
-                return found
-        return None
+    def _root_of(self, path: str) -> Path:
+        return next((root for root in self.roots if os.path.lexists(root / path)), self.root)
 
     def _tilelangs_folders(self, path: str) -> list[Path]:
         if entries.is_binary(path):
@@ -184,7 +180,7 @@ class Cache:
         return folders + [self.root / "tmp"] * (entries.release(path) in ("0.1.12", "0.1.13"))
 
     def _find(self, path: str, roots: Sequence[Path]) -> Found | None:
-        found = self._examine(path, roots)
+        found = self.examine(path, roots)
         if found and found.damage and not entries.has_known_layout(path):
             raise CacheError(
                 f"The cache entry {found.path} is of a TileLang version whose layout tlpool does not know, "
@@ -192,7 +188,7 @@ class Cache:
             )
         if found and found.damage and found.root == self.root:
             self.move_aside(found.path)
-            found = self._examine(path, roots[1:])
+            found = self.examine(path, roots[1:])
         # A damaged one in a later root is left: a rebuilt entry in the first root hides it.
         return found if found and not found.damage else None
 

@@ -14,7 +14,6 @@ from tlpool.process.session import Notice, Session
 
 _importing: list[str] = []
 _torch_answers = contextlib.ExitStack()
-_refused = functools.partial(policies.tell, Notice.ERROR)
 
 
 @functools.cache
@@ -57,7 +56,7 @@ def importing(name: str, execute: Callable[[], None]) -> None:
     elif (gpu := policies.simulated()) and "torch" in sys.modules:
         from tlpool.adapter.simulated_gpu import device
 
-        device.on_refusal = _refused
+        device.on_refusal = functools.partial(policies.tell, Notice.ERROR)
         _torch_answers.callback(device.answer_torch(gpu))
 
 
@@ -65,8 +64,6 @@ def importing(name: str, execute: Callable[[], None]) -> None:
 def _hook() -> Any:
     upstream.require()
     from tlpool.adapter import hook
-    from tlpool.adapter.simulated_gpu import device
 
-    device.on_refusal = _refused
     hook.install(policies, policies.simulated())
     return hook

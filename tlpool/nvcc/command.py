@@ -64,12 +64,9 @@ def usage(ptxas_output: str) -> Usage:
     def most(pattern: str) -> int:
         return max(map(int, re.findall(pattern, ptxas_output)), default=0)
 
-    registers = most(r"Used (\d+) registers")
-    return (
-        Usage(registers, most(r"(\d+) bytes smem"), most(r"(\d+) bytes spill stores"))
-        if registers
-        else Usage()
-    )
+    if registers := most(r"Used (\d+) registers"):
+        return Usage(registers, most(r"(\d+) bytes smem"), most(r"(\d+) bytes spill stores"))
+    return Usage()
 
 
 def errors(output: str) -> str:

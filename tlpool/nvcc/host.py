@@ -49,9 +49,7 @@ class HostBuild(msgspec.Struct, frozen=True):
         fast = ["-include", str(header), "-pipe", "-fno-exceptions"] if header else []
         if header and shutil.which("ld.gold"):
             fast += ["-fuse-ld=gold", "-fno-use-linker-plugin"]
-        libraries = (
-            ["-nodefaultlibs", "-lc", "-lgcc"] if header else []
-        )  # reading libstdc++ is half of the link
+        libraries = ["-nodefaultlibs", "-lc", "-lgcc"] if header else []  # libstdc++ is half of the link
         return [self.compiler, *self.flags, *fast, "-o", str(output), str(stub), *libraries]
 
 

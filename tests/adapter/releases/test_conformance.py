@@ -49,7 +49,7 @@ jobs = [{", ".join(job for job, _ in FORMS.values())}]
 with tlpool.Pool("H100", sys.argv[1], workers=1) as pool:  # one core, so that batches form
     results = pool.warm(jobs).results
     again = pool.warm(jobs).counts["cached"]
-    tuned = [pool.tune(Job("forms:tuned_on_any_release", (n,)), gpu="cpu") for n in (8, 9)]
+    tuned = [pool.tune(Job("forms:tuned_on_any_release", (n,)), gpu="cpu") for n in (7, 9)]
 import torch
 print(json.dumps({{
     "errors": [result.error for result in (*results, *tuned)],
@@ -58,7 +58,7 @@ print(json.dumps({{
     "again": again,
     "winners": [result.config["step"] for result in tuned if result.ok],
     "loaded": results[0].ok and results[0].load().get_kernel_source() == results[0].artifacts[0].source,
-    "launched": tuned[0].ok and tuned[0].load()(torch.zeros(8)).tolist(),
+    "launched": tuned[0].ok and tuned[0].load()(torch.zeros(7)).tolist(),
 }}))
 """
 CALLS = f"""
@@ -105,7 +105,7 @@ def test_stock_tilelang_hits_every_form_and_every_winner(release):
     # The second call of a function can have another key than its first.
     winners = """
 target("cpu")
-print([forms.tuned_on_any_release(n)(torch.zeros(n))[0].item() for n in (8, 9)])
+print([forms.tuned_on_any_release(n)(torch.zeros(n))[0].item() for n in (7, 9)])
 """
     printed = stock.assert_hits(release.cache, CALLS + winners, env=release.env, cwd=release.cache.parent)
     assert printed.splitlines()[-1] == str(release.winners)
@@ -128,7 +128,7 @@ def test_the_cache_has_every_file_that_stocks_has(release, stocks):
 
 def test_a_result_loads(release):
     assert release.loaded
-    assert release.launched == release.winners[:1] * 8
+    assert release.launched == release.winners[:1] * 7
 
 
 def test_a_recording_is_checked_and_built_and_its_program_then_hits(release):

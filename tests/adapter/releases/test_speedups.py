@@ -80,7 +80,7 @@ def test_the_switch_reaches_the_worker_and_changes_no_machine_code(tmp_path, mon
         with tlpool.Pool("H100", tmp_path / switch, workers=1) as pool:
             report = pool.warm([Job(f"{tmp_path}/k.py:build", (n,)) for n in (32, 33)])
         report.raise_for_failures()
-        return report.results[0], {span.phase for result in report.results for span in result.spans}
+        return report.results[0], {phase for result in report.results for phase in result.seconds}
 
     (plain, plain_phases), (pooled, phases) = build("all"), build("primed_nvcc,host_link")
     assert "IRGenerator False" in plain.log and "_Rewrite True" in pooled.log

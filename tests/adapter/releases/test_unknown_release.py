@@ -21,12 +21,12 @@ EDITS = {
 SWEEP = f"""
 gpus = ["H100"]
 [[kernel]]
-kernel = "{stock.KERNELS}/forms.py:lazy"
+name = "{stock.KERNELS}/forms.py:lazy"
 args = [32]
 [[kernel]]
-kernel = "{stock.KERNELS}/forms.py:chained"
+name = "{stock.KERNELS}/forms.py:chained"
 [[kernel]]
-kernel = "{stock.KERNELS}/forms.py:tuned_inside"
+name = "{stock.KERNELS}/forms.py:tuned_inside"
 """
 NOTICE = "It works in plain mode"
 

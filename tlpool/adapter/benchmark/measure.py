@@ -71,8 +71,8 @@ class Bench:
     def card(self) -> Card:
         node = socket.gethostname()
         if self._device == "cpu":
-            model = _found(r"model name\s*: (.*)", "/proc/cpuinfo") or platform.machine()
-            return Card(model, "cpu", platform.release(), node)
+            model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+            return Card((model and model[1]) or platform.machine(), "cpu", platform.release(), node)
         if not torch.cuda.is_available():
             raise RuntimeError(f"torch {torch.__version__} sees no GPU on {node}.")
         torch.zeros(1, device="cuda")  # makes the context, while the first kernels are still being built
@@ -259,7 +259,3 @@ def _driver_version() -> str:
     if status := nvml.nvmlInit_v2() or nvml.nvmlSystemGetDriverVersion(text, len(text)):
         raise RuntimeError(f"NVML gave error {status} for the driver's version.")
     return text.value.decode()
-
-
-def _found(pattern: str, file: str) -> str | None:
-    return found[1] if (found := re.search(pattern, Path(file).read_text())) else None

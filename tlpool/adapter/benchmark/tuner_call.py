@@ -60,14 +60,13 @@ def find(call: Callable[[], object], on_kernel: Callable[[Any, Any], None]) -> T
         if capture.picks_a_config(tuner, list(tuner.configs)):
             raise _Reached(None)
         inputs, make_key = pickling.autotune_inputs(), functools.partial(generate_key, tuner, *args, **kwargs)
-        try:
-            key = make_key()
-        except (TypeError, OSError) as error:
-            obstacle = f"TileLang can make no key for it: {error}"
-            raise _Reached(TunerCall(tuner, None, obstacle, inputs, make_key)) from None
         given = " or ".join(name for name in _CALLBACKS if getattr(tuner.profile_args, name) is not None)
         what = f"a tuner that has a {given}" if inputs is None else "a call under `set_autotune_inputs`"
-        raise _Reached(TunerCall(tuner, key, f"TileLang caches no result for {what}", inputs, make_key))
+        try:
+            key, obstacle = make_key(), f"TileLang caches no result for {what}"
+        except (TypeError, OSError) as error:
+            key, obstacle = None, f"TileLang can make no key for it: {error}"
+        raise _Reached(TunerCall(tuner, key, obstacle, inputs, make_key))
 
     def at_compile(_stock: Any, _cache: Any, func: Any, out_idx: Any, *_: Any, **__: Any) -> NoReturn:
         on_kernel(func, out_idx)

@@ -22,8 +22,8 @@ from tlpool.core.request import Request, Usage
 from tlpool.nvcc import command
 
 
-class _Compiled(Exception):
-    """Leaves an adapter's constructor where it would load the kernel."""
+class Compiled(Exception):
+    """Leaves TileLang where it would load or launch the kernel."""
 
 
 class Compilers:
@@ -113,11 +113,11 @@ def with_replaced(module: types.ModuleType, **replaced: Any) -> Any:
 
 
 def _stop(*_: Any) -> NoReturn:
-    raise _Compiled
+    raise Compiled
 
 
 def _until_compiled(construct: Callable[..., None], adapter: Any, /, *args: Any, **kwargs: Any) -> None:
-    with contextlib.suppress(_Compiled):
+    with contextlib.suppress(Compiled):
         construct(adapter, *args, **kwargs)
     adapter.libpath, adapter.func = adapter.lib_generator.libpath, None
 

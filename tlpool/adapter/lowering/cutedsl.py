@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 from tilelang import tvm
 
 from tlpool.adapter import upstream
+from tlpool.adapter.lowering.backends import Compiled
 from tlpool.adapter.simulated_gpu import stand_in
 from tlpool.adapter.user_code.tracebacks import explain
 from tlpool.core.request import Usage
@@ -19,10 +20,6 @@ from tlpool.results import CUTEDSL_CUBIN, headline
 
 _NONE_MADE = "CuTeDSL made no cubin ahead of the first launch"
 _SIZES = (256, 768)  # for what is symbolic. Two, to see that the machine code does not depend on it
-
-
-class _Generated(Exception):
-    """Leaves the kernel's call before the launch."""
 
 
 def add_cubin(cache: Any, kernel: Any, entry: Path) -> Usage:
@@ -61,10 +58,10 @@ def _compile(adapter: Any, arguments: list[Any]) -> bytes:
 
     def generate_only(generate: Any, *args: Any) -> NoReturn:
         generate(*args)
-        raise _Generated
+        raise Compiled
 
     upstream.patch("_check_dynamic_smem", lambda *_: None, module)
-    with upstream.patch("_generate_cubin_if_needed", generate_only, module), contextlib.suppress(_Generated):
+    with upstream.patch("_generate_cubin_if_needed", generate_only, module), contextlib.suppress(Compiled):
         module.call(*arguments, stream=0)
     return bytes(upstream.get("_cubin_path", module).read_bytes())
 

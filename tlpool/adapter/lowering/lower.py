@@ -90,25 +90,22 @@ class _Commands:
         before, after = environment.nvcc_flags()
         words = headers.anchored([*before, *flags[1:], *after], context.working_folder())
         self.device = DeviceBuild((flags[0], *words), Path(source).read_text())
-        return _succeed(output)
+        return _finished(output)
 
     def _gxx(self, command: list[str], **_: Any) -> Any:
         if command[1:] == ["-dumpmachine"]:
-            return _finished(_machine_of(command[0]))
+            return _finished(None, _machine_of(command[0]))
         compiler, *flags, stub, array = command
         at = flags.index("-o")
         blob = host.blob_of(Path(array).read_text())
         host.fill(blob, b"")  # raises here, and not in the worker, if the layout is unknown
         self.host = host.HostBuild(compiler, (*flags[:at], *flags[at + 2 :]), Path(stub).read_text(), blob)
-        return _succeed(flags[at + 1])
+        return _finished(flags[at + 1])
 
 
-def _succeed(output: str) -> Any:
-    Path(output).write_bytes(host.PLACEHOLDER)
-    return _finished(b"")
-
-
-def _finished(printed: bytes) -> Any:
+def _finished(output: str | None, printed: bytes = b"") -> Any:
+    if output:
+        Path(output).write_bytes(host.PLACEHOLDER)
     return types.SimpleNamespace(returncode=0, communicate=lambda timeout=None: (printed, b""))
 
 

@@ -24,10 +24,6 @@ def is_between(version: str, first: str | None = None, last: str | None = None) 
     )
 
 
-def reads_a_list_of_caches(version: str) -> bool:
-    return is_between(version, "0.1.16")
-
-
 def plain_notice(version: str | None) -> str | None:
     """What to tell the user of an unknown release."""
     if version is None or release(version):

@@ -102,7 +102,8 @@ def install(profile: Profile) -> None:
 
     global _installed
     _installed = profile
-    target = target_of(profile)
+    card = {"kind": profile.kind, "arch" if profile.kind == "cuda" else "mcpu": profile.arch}
+    target = "c" if profile.kind == "c" else resolve_target(card)
     upstream.patch("auto_detect_target", lambda _: target)
     default = env.get_default_target()
     if default != "auto" and not suits(default, profile):
@@ -113,15 +114,6 @@ def install(profile: Profile) -> None:
     answer_torch(profile)
     if profile.kind != "c":
         _answer_tilelang(profile)
-
-
-def target_of(profile: Profile) -> Any:
-    """What TileLang detects on that card."""
-    from tvm.target import Target
-
-    if profile.kind == "hip":
-        return resolve_target({"kind": "hip", "mcpu": profile.arch})
-    return Target({"kind": "cuda", "arch": profile.arch}) if profile.kind == "cuda" else "c"
 
 
 def resolve_target(target: Any) -> Any:

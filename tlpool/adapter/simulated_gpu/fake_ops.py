@@ -9,8 +9,6 @@ from tlpool.core.messages import warn
 _TORCHS_OWN = ("aten", "prims", "c10d", "_c10d_functional", "quantized")
 
 taken: list[str] = []
-
-
 on_fake_path: Callable[[str], None] = warn
 
 

@@ -25,68 +25,61 @@ import tilelang.language as T
 from tlpool.adapter import upstream
 from tlpool.adapter.releases import versions
 
-
-class _Store:
-    def __init__(self, folder: Path) -> None:
-        folder.mkdir(exist_ok=True)
-        self._folder = folder
-
-    def place(self, code: CodeType, *more: object) -> Path | None:
-        """Named by the text of the function's file, so an edit gives another place."""
-        linecache.checkcache(code.co_filename)  # as `inspect` does before it reads
-        lines = linecache.getlines(code.co_filename)
-        identity = (
-            os.path.abspath(code.co_filename),
-            code.co_filename,
-            code.co_firstlineno,
-            code.co_qualname,
-            more,
-        )
-        text = repr(identity) + "".join(lines)
-        return self._folder / hashlib.sha256(text.encode(errors="replace")).hexdigest() if lines else None
-
-    @staticmethod
-    def get(place: Path | None) -> Any:
-        with contextlib.suppress(OSError):
-            return pickle.loads(place.read_bytes()) if place else None
-        return None
-
-    @staticmethod
-    def put(place: Path | None, value: object) -> None:
-        if place:
-            with contextlib.suppress(OSError, RecursionError):
-                staged = place.with_suffix(f".{threading.get_native_id()}")
-                staged.write_bytes(pickle.dumps(value))
-                staged.replace(place)
+_folder: Path
 
 
 def install(folder: Path) -> None:
-    store = _Store(folder)
-    upstream.patch("get_ast", functools.partial(_shared_tree, store))
-    upstream.patch("_macro_template", functools.cache(functools.partial(_shared_macro, store)))
-    upstream.patch("mutate", functools.partial(_shared_function, store))
+    global _folder
+    folder.mkdir(exist_ok=True)
+    _folder = folder
+    upstream.patch("get_ast", _shared_tree)
+    upstream.patch("_macro_template", _shared_macro)
+    upstream.patch("mutate", _shared_function)
 
 
-def _shared_tree(store: _Store, get_ast: Callable[[Any], ast.AST], function: Any) -> Any:
-    place = store.place(function.__code__, "tree") if _is_plain(function) else None
-    if (tree := store.get(place)) is None:
-        store.put(place, tree := get_ast(function))
+def _place(code: CodeType, *more: object) -> Path | None:
+    """Named by the text of the function's file, so an edit gives another place."""
+    linecache.checkcache(file := code.co_filename)  # as `inspect` does before it reads
+    lines = linecache.getlines(file)
+    text = repr((os.path.abspath(file), file, code.co_firstlineno, code.co_qualname, more)) + "".join(lines)
+    return _folder / hashlib.sha256(text.encode(errors="replace")).hexdigest() if lines else None
+
+
+def _get(place: Path | None) -> Any:
+    with contextlib.suppress(OSError):
+        return pickle.loads(place.read_bytes()) if place else None
+    return None
+
+
+def _put(place: Path | None, value: object) -> None:
+    if place:
+        with contextlib.suppress(OSError, RecursionError):
+            staged = place.with_suffix(f".{threading.get_native_id()}")
+            staged.write_bytes(pickle.dumps(value))
+            staged.replace(place)
+
+
+def _shared_tree(get_ast: Callable[[Any], ast.AST], function: Any) -> Any:
+    place = _place(function.__code__, "tree") if _is_plain(function) else None
+    if (tree := _get(place)) is None:
+        _put(place, tree := get_ast(function))
     return tree
 
 
-def _shared_macro(store: _Store, template: Callable[..., Any], code: CodeType, *inputs: object) -> Any:
-    place = store.place(code, "macro", inputs)
-    if kept := store.get(place):
+@functools.cache
+def _shared_macro(template: Callable[..., Any], code: CodeType, *inputs: object) -> Any:
+    place = _place(code, "macro", inputs)
+    if kept := _get(place):
         return marshal.loads(kept[0]), kept[1]
     if made := template(code, *inputs):
-        store.put(place, (marshal.dumps(made[0]), made[1]))
+        _put(place, (marshal.dumps(made[0]), made[1]))
     return made
 
 
-def _shared_function(store: _Store, mutate: Callable[[Any], Any], function: Any) -> Any:
+def _shared_function(mutate: Callable[[Any], Any], function: Any) -> Any:
     with contextlib.suppress(RecursionError):  # a tree too deep to pickle
         if _is_plain(function):
-            return _Rewrite(store, function)
+            return _Rewrite(function)
     return mutate(function)
 
 
@@ -97,16 +90,16 @@ class _Rewrite:
     its own rewrite. The text and the names stay as they were at decoration.
     """
 
-    def __init__(self, store: _Store, function: FunctionType) -> None:
-        self._store, self._function = store, function
+    def __init__(self, function: FunctionType) -> None:
+        self._function = function
         self._closure, self._names = upstream.get("get_func_nonlocals")(function), dict(function.__globals__)
         self._file = inspect.getsourcefile(function) or inspect.getfile(function)
         self._path = versions.rewriters_file_name(self._file)
-        self._place = store.place(function.__code__, "function", list(self._closure))
-        place = store.place(function.__code__, "outline")
-        if (outline := store.get(place)) is None:
+        self._place = _place(function.__code__, "function", list(self._closure))
+        place = _place(function.__code__, "outline")
+        if (outline := _get(place)) is None:
             tree = upstream.get("get_ast")(function)
-            store.put(place, outline := (pickle.dumps(tree), list(_annotations(tree))))
+            _put(place, outline := (pickle.dumps(tree), list(_annotations(tree))))
         self._tree, annotations = outline
         mutator = self._mutator()
         for statement, arguments in annotations:
@@ -117,10 +110,10 @@ class _Rewrite:
     def gen(self) -> Any:
         """A rewrite evaluates a few names, such as `T.Kernel`. It is reused only if they are still alike."""
         mutator = self._mutator()
-        code, probes = self._store.get(self._place) or (None, [])
+        code, probes = _get(self._place) or (None, [])
         if code is None or any(_role(mutator._try_eval(node)) != role for node, role in probes):
             code, probes = self._rewrite(mutator)
-            self._store.put(self._place, (code, probes))
+            _put(self._place, (code, probes))
         return FunctionType(marshal.loads(code), self._function.__globals__)(**self._closure)
 
     @property

@@ -8,6 +8,7 @@ import json
 import linecache
 import marshal
 import pickle
+import pkgutil
 import sys
 import types
 from collections.abc import Callable, Iterable
@@ -57,7 +58,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self.tensors[index : index + 1] = [thing]
             return _held_tensor, (self.arrived, index, tuple(told.shape), told.dtype, thing.stride())
         if isinstance(thing, DType):
-            return _dtype, (thing.name,)
+            return _made_by, ("tilelang.language:dtype", thing.name, {})
         if isinstance(thing, Deferred):
             return Deferred, (thing.__wrapped__, thing._options)
         if _is_node(thing):
@@ -237,30 +238,18 @@ def _reduce_decorated(thing: Any) -> tuple[Callable[..., Any], tuple[Any, ...]] 
     """Decorate again on the other side: these objects hold compiled kernels and generated code."""
     kind = type(thing).__name__
     if kind == "JITImpl":
-        return _jit, (functions.function_of(thing), {name: getattr(thing, name) for name in _JIT_OPTIONS})
+        options = {name: getattr(thing, name) for name in _JIT_OPTIONS}
+        return _made_by, ("tilelang:jit", functions.function_of(thing), options)
     if kind == "AutoTuneImpl":
         return type(thing), tuple(getattr(thing, field.name) for field in dataclasses.fields(thing))
     if kind == "Macro":
-        return _macro, (functions.function_of(thing),)
+        return _made_by, ("tilelang.language:macro", functions.function_of(thing), {})
     return None
 
 
-def _jit(function: Callable[..., Any], options: dict[str, Any]) -> Any:
-    import tilelang
-
-    return tilelang.jit(function, **options)
-
-
-def _macro(function: Callable[..., Any]) -> Any:
-    import tilelang.language
-
-    return tilelang.language.macro(function)
-
-
-def _dtype(name: str) -> Any:
-    import tilelang.language
-
-    return tilelang.language.dtype(name)
+def _made_by(maker: str, argument: Any, options: dict[str, Any]) -> Any:
+    """By name, since a caller need not have imported TileLang."""
+    return pkgutil.resolve_name(maker)(argument, **options)
 
 
 def _held_tensor(arrived: Any, index: int, shape: Iterable[int], dtype: str, strides: Iterable[int]) -> Any:

@@ -109,9 +109,9 @@ def check_destination(path: Path) -> None:
 
 class BundleWriter:
     def __init__(self, path: Path, file: BinaryIO) -> None:
-        self._path, self._file, self._digest = path, file, hashlib.sha256()
+        self._path, self._file, self._digest = path, file, hashlib.sha256(_FIRST_LINE)
         self._members = self._size = 0
-        self._write(_FIRST_LINE)
+        file.write(_FIRST_LINE)
 
     def add(self, record: bytes) -> None:
         self._members += 1
@@ -125,11 +125,8 @@ class BundleWriter:
     def _append(self, record: bytes) -> None:
         self._size += _SIZES.unpack_from(record)[1]
         _check_totals(self._path, self._members, self._size, None)
-        self._write(record)
-
-    def _write(self, data: bytes) -> None:
-        self._file.write(data)
-        self._digest.update(data)
+        self._file.write(record)
+        self._digest.update(record)
 
 
 @contextlib.contextmanager

@@ -126,16 +126,11 @@ def read(cache: Cache, item: Item) -> Entry | None:
     place = item.location
 
     def attempt() -> Entry:
-        if not (
-            place.is_file() if item.kind in OWN_FILES or entries.is_lone_file(item.path) else place.is_dir()
-        ):
+        is_own = item.kind in OWN_FILES
+        if not (place.is_file() if is_own or entries.is_lone_file(item.path) else place.is_dir()):
             place.lstat()  # raises if it has gone
             return Entry(item.path, {})
-        files = (
-            {item.key: place.read_bytes()}
-            if item.kind in OWN_FILES
-            else entries.read(item.root, item.path).files
-        )
+        files = {item.key: place.read_bytes()} if is_own else entries.read(item.root, item.path).files
         return Entry(item.path, {name: data for name, data in files.items() if not name.startswith(".")})
 
     try:

@@ -1,6 +1,5 @@
 """From a cache to a bundle, and from a bundle to a cache."""
 
-import hashlib
 import itertools
 import os
 import shutil
@@ -29,22 +28,14 @@ class Transfer:
     needs: Sequence[Needs] = ()
     left_out: list[str] = field(default_factory=list)  # each with its reason
     present: Counter[ItemKind] = field(default_factory=Counter)  # in the cache already
-    differences: Counter[str] = field(
-        default_factory=Counter
-    )  # between a kernel's build context and this machine
+    differences: Counter[str] = field(default_factory=Counter)  # between build contexts and this machine
 
 
 def pack(cache: Cache, items: Sequence[Item], path: Path) -> Transfer:
     """Of an entry that is in several roots, the first whole copy."""
     keys = {item.key for item in items if item.kind is ItemKind.KERNEL}
-    wanted = sorted(
-        (
-            i
-            for i in items
-            if i.kind not in inventory.LEFTOVERS and (i.kind is not ItemKind.NOTE or i.key in keys)
-        ),
-        key=lambda item: item.path,
-    )
+    kept = [item for item in items if item.kind not in inventory.LEFTOVERS]
+    wanted = sorted((i for i in kept if i.kind is not ItemKind.NOTE or i.key in keys), key=lambda i: i.path)
 
     def prepare(copies: list[Item]) -> tuple[ItemKind, bytes, Needs | None] | str | None:
         reason = None
@@ -97,7 +88,7 @@ def unpack(
             for kind, entry in reader.members():
                 if kind is ItemKind.KERNEL and (edited := _compare(entry, here, moved)):
                     moved.left_out.append(f"{entry.path}: {edited}.")
-                    stale_sources.add(hashlib.sha256(inspection.device_source(entry)).digest())
+                    stale_sources.add(inspection.source_digest(entry))
                     skipped.add(entry.path)
                 elif _has(cache, kind, entry.path) and not _supersedes(cache, kind, entry, here):
                     moved.present[kind] += 1
@@ -117,10 +108,7 @@ def unpack(
             try:
                 if entry.path in skipped:
                     return None
-                if (
-                    kind is ItemKind.TUNED
-                    and hashlib.sha256(inspection.device_source(entry)).digest() in stale_sources
-                ):
+                if kind is ItemKind.TUNED and inspection.source_digest(entry) in stale_sources:
                     return kind, f"{entry.path}: its winner was built with another header."
                 if kind in OWN_FILES:
                     notes.put(cache, entry.path, *entry.files.values())

@@ -1,7 +1,6 @@
 """Which tuning results, saved trials, notes and device binaries go with a set of kernels."""
 
 import contextlib
-import hashlib
 from collections.abc import Iterator, Sequence, Set
 from typing import NamedTuple
 
@@ -59,4 +58,4 @@ def _readable(cache: Cache, items: Sequence[Item]) -> Iterator[tuple[Item, Entry
 
 
 def _source(entry: Entry) -> tuple[str, bytes]:
-    return entry.path.partition("/")[0], hashlib.sha256(inspection.device_source(entry)).digest()
+    return entry.path.partition("/")[0], inspection.source_digest(entry)
