@@ -95,7 +95,8 @@ def results(folder, settings):
         entry = done["cutedsl"].artifacts[0].path
         shutil.copytree(entry, folder / "whole")
         _leave_as_stock_does_before_a_launch(entry)
-        done["no cubin"] = pool.submit(*asked["cutedsl"]).result()
+        with mock.patch.dict(os.environ, CUTE_DSL_LINEINFO="1"):  # or the entry would be stale
+            done["no cubin"] = pool.submit(*asked["cutedsl"]).result()
         done["remained"] = done["no cubin"].artifacts[0].compile_remains
         shutil.copytree(folder / "whole", entry, dirs_exist_ok=True)
     return done | {"warnings": [call.args[0] for call in warning.call_args_list]}

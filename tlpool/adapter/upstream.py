@@ -228,7 +228,7 @@ def _hooked(stock: Any, hook: Any) -> Any:
 
 
 def _version() -> str:
-    return str(getattr(sys.modules["tilelang"], "__version__", "0"))
+    return str(getattr(sys.modules.get("tilelang"), "__version__", "0"))
 
 
 def _lacking(row: Name, version: str) -> SetupError:

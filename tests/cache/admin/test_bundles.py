@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from tests.support import caches
 from tests.support.caches import binary, fill, kernel, note, one_of_each, run, tree, trial, tuned
 from tlpool import SetupError
-from tlpool.adapter import toolchain
+from tlpool.adapter import context, toolchain
 from tlpool.cache import notes
 from tlpool.cache.admin import bundle, packing
 from tlpool.cache.store import Cache
@@ -90,7 +90,7 @@ def test_a_cut_or_a_flipped_bit_at_any_byte_is_refused(tmp_path, cache):
         for broken in (whole[:at], flipped):
             file.write_bytes(broken)
             with pytest.raises(SetupError, match="cut short or damaged" if at >= 16 else "bundle"):
-                packing.unpack(Cache([cache]), file)
+                packing.unpack(Cache([cache]), file, context.counterpart)
     assert not cache.exists()
 
 
@@ -106,7 +106,7 @@ def test_any_change_under_a_right_checksum_is_refused_or_gives_whole_entries(dat
     with tempfile.TemporaryDirectory() as scratch:
         file, cache = forge(Path(scratch, "bundle"), *members, SUMMARY), Path(scratch, "cache")
         try:
-            assert not packing.unpack(Cache([cache]), file).left_out
+            assert not packing.unpack(Cache([cache]), file, context.counterpart).left_out
         except SetupError:
             assert os.listdir(scratch) == ["bundle"]
         else:
@@ -217,9 +217,9 @@ def test_memory_follows_a_member_and_not_the_bundle(tmp_path, cache):
     tracemalloc.start()
     try:
         run(source, "pack", tmp_path / "bundle")
-        packing.unpack(Cache([cache]), tmp_path / "bundle")
+        packing.unpack(Cache([cache]), tmp_path / "bundle", context.counterpart)
         with pytest.raises(SetupError, match="size that it states"):
-            packing.unpack(Cache([cache]), bomb)
+            packing.unpack(Cache([cache]), bomb, context.counterpart)
         assert tracemalloc.get_traced_memory()[1] < 6 << 20  # of 15 MiB
     finally:
         tracemalloc.stop()

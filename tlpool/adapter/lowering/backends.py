@@ -119,7 +119,7 @@ def _stop(*_: Any) -> NoReturn:
 def _until_compiled(construct: Callable[..., None], adapter: Any, /, *args: Any, **kwargs: Any) -> None:
     with contextlib.suppress(Compiled):
         construct(adapter, *args, **kwargs)
-    adapter.libpath, adapter.func = adapter.lib_generator.libpath, None
+    vars(adapter).update(libpath=adapter.lib_generator.libpath, func=None)
 
 
 def _driver_stub(scratch: Path) -> Path:
