@@ -3,7 +3,7 @@
 import pytest
 
 import tlpool
-from tests.support import commands, copies, machine_code, stock
+from tests.support import commands, copies, loopback, machine_code, stock
 from tlpool import Job
 from tlpool.adapter.releases import known, speedups
 from tlpool.errors import SetupError
@@ -89,3 +89,16 @@ def test_the_switch_reaches_the_worker_and_changes_no_machine_code(tmp_path, mon
     assert machine_code.sections(ours.path) == machine_code.sections(theirs.path)
     assert (ours.registers, ours.threads) == (theirs.registers, 32)
     assert b".note.gnu.gold-version" not in (theirs.path / "executable.so").read_bytes()
+
+
+@pytest.mark.slow
+def test_the_callers_switch_holds_on_a_node_and_doctor_lists_that_node(cache, monkeypatch):
+    with loopback.cluster() as cluster:
+        node = cluster.add()
+        monkeypatch.setenv(limits.SPEEDUPS_OFF, "pooled_nvcc")  # after the node has started without it
+        with tlpool.Pool("H100", cache, cluster.address) as pool:
+            result = pool.submit(Job(f"{stock.KERNELS}/forms.py:lazy", (32,))).result()
+        printed = commands.tlpool("doctor", "--address", cluster.address, "-g", "cpu").stdout
+    assert result.ok and "link" not in result.seconds
+    listed = printed.partition("\nOn ")[2]
+    assert node.id[:8] in listed and "z3_cache: on\n  pooled_nvcc: off, since TLPOOL_SPEEDUPS_OFF" in listed
