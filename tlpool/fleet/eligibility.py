@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+from tlpool.adapter.releases import known
 from tlpool.core.gpus import Profile
 from tlpool.fleet import placement
 from tlpool.fleet.placement import Node, NodeFacts
@@ -30,6 +31,7 @@ class Eligibility:
         for node in fitting:
             if node in self.facts:
                 self.say(self._objection(node, profile))
+                self.say(known.plain_notice(self.facts[node].toolchain.tilelang))
                 self.say(placement.card_warning(node, self.facts[node], profile))
                 if profile.kind == "cuda" and (standard := self._standards.get(profile.name)):
                     self.say(placement.compiler_warning(node, self.facts[node], standard))
@@ -66,8 +68,8 @@ class Eligibility:
             return
         voters = typed or ([] if self._caller.toolchain.nvcc else fitting)
         if all(node in self.facts for node in voters):
-            known = {node: self.facts[node] for node in voters}
-            standard = self._standards[profile.name] = placement.reference(profile, known, self._caller)
+            heard = {node: self.facts[node] for node in voters}
+            standard = self._standards[profile.name] = placement.reference(profile, heard, self._caller)
             self._settled.update([profile.name] if typed else [])
             if earlier and (
                 change := earlier[0].toolchain.mismatch(standard[0].toolchain, profile.kind == "cuda")

@@ -11,6 +11,7 @@ from tlpool.cache.store import Cache
 from tlpool.core import measurement, retry
 from tlpool.core.gpus import Profile
 from tlpool.core.measurement import Candidate, CaseOpened, Exported, Fault, GpuReply, Measurement, is_passing
+from tlpool.core.messages import Entry
 from tlpool.jobs import Job
 from tlpool.results import Artifact, Result, Span, Status, Trial, TrialStatus, Tuned, config_text, headline
 from tlpool.tune import pruning, winner
@@ -284,6 +285,8 @@ class Case:
         if isinstance(answer, Exported) and answer.entry and card and self._opened:
             claim = winner.Claim(str(self._job), self._opened.identity, shared.fresh, shared.winners)
             self._notes.append(winner.publish(shared.cache, answer.entry, card.model, key, claim))
+            for path in answer.aliases:
+                winner.publish(shared.cache, Entry(path, answer.entry.files), card.model, key, claim)
             if self._captured:
                 self._notes.append(
                     "Under `set_autotune_inputs` TileLang tunes again. Make the call outside it."
