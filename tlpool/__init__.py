@@ -53,7 +53,7 @@ class _ReleasedPaths:
     MOVED = {  # noqa: RUF012
         "tlpool.request": ("Param", "tlpool.results", "Param"),
         "tlpool.ledger": ("_load", "tlpool.dispatch.job_state", "_load"),
-        "tlpool.cache.patience": ("Patience", "tlpool.cache.retry", "CacheRetry"),
+        "tlpool.cache.patience": ("Patience", "tlpool.core.retry", "CacheRetry"),
     }
 
     def find_spec(self, name: str, *_: Any, **__: Any) -> ModuleSpec | None:

@@ -10,8 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from tlpool.cache import entries, retry
+from tlpool.cache import entries
 from tlpool.cache.store import Cache, CacheError
+from tlpool.core import retry
 from tlpool.core.messages import Entry
 
 PATH = "0.1.16/linux-x86_64/kernels/abc"
@@ -27,7 +28,7 @@ def entry(library=b"code", path=PATH):
 
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
-    monkeypatch.setattr(retry, "PAUSES", (0.001,) * len(retry.PAUSES))
+    monkeypatch.setattr(retry, "CACHE_PAUSES", (0.001,) * len(retry.CACHE_PAUSES))
 
 
 @pytest.fixture
@@ -139,7 +140,7 @@ def test_a_lasting_error_is_waited_for_only_once(store, monkeypatch):
         for _ in range(10):
             with pytest.raises(CacheError, match="Stale file handle"):
                 store.find(PATH)
-    assert len(made) == len(retry.PAUSES) + 10
+    assert len(made) == len(retry.CACHE_PAUSES) + 10
 
 
 def hide(monkeypatch, path, looks):

@@ -90,7 +90,7 @@ def test_library_paths_that_differ_from_the_standard_are_foreign():
 
 
 @pytest.mark.parametrize(
-    ("bidders", "queued", "limit", "wants"),
+    ("nodes", "queued", "limit", "wants"),
     [
         ([NodeLoad(["a"], 4, 0, 4)] * 3, {"a": 5}, None, [4, 1, 0]),
         ([NodeLoad(["a"], 4, 0, 4)] * 3, {"a": 99}, 6, [4, 2, 0]),

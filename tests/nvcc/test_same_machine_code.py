@@ -10,6 +10,7 @@ import pytest
 import tlpool
 from tests.support import machine_code, stock
 from tlpool import Job
+from tlpool.core import build_context
 
 pytestmark = pytest.mark.slow
 
@@ -63,7 +64,8 @@ def assert_same(cache, stock_cache, count):
         assert any(name.startswith(".text") for name in machine_code.sections(entry))
         assert machine_code.sections(entry) == machine_code.sections(twin)
         assert source_lines(entry) == source_lines(twin)
-        assert sorted(file.name for file in entry.iterdir()) == sorted(file.name for file in twin.iterdir())
+        names = {file.name for file in entry.iterdir()} - {build_context.FILE}  # which TileLang ignores
+        assert names == {file.name for file in twin.iterdir()}
         for name in ("device_kernel.cu", "host_kernel.cu", "params.json"):
             assert (entry / name).read_bytes() == (twin / name).read_bytes()
         assert (entry / "executable.so").stat().st_mode == (twin / "executable.so").stat().st_mode

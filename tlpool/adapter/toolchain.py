@@ -116,11 +116,6 @@ def nvcc_version() -> str | None:
     return found[1] if (found := re.search(r"\bV(\d+\.\d+\.\d+)", banner)) else None
 
 
-def release() -> str | None:
-    """TileLang's version without a local label such as `+cu128`."""
-    return (version := version_of("tilelang")) and version.partition("+")[0]
-
-
 def version_of(package: str) -> str | None:
     try:
         return importlib.metadata.version(package)

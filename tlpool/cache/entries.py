@@ -7,10 +7,10 @@ device binary is a lone file, which is read as an entry of that file and any sid
 import hashlib
 import json
 import os
-import struct
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from tlpool.core import elf
 from tlpool.core.messages import Entry
 
 BINARIES = "cuda-binaries"
@@ -23,8 +23,6 @@ _STEMS = ("device_kernel", "host_kernel", "params")  # CuTeDSL's sources end in 
 _INDEXED_PARAMS = "params.json"  # in place of a pickle, a release after the manifest came
 _RESULT_FILES = ("best_config.json", "function.pkl", "latency.json")
 _EXTRA_STEMS = ("resource_usage", "best_config", "function", "latency", "out_idx", "tlpool", "tlpool-context")
-_ELF_MAGIC = b"\x7fELF"
-_ELF_TABLES = struct.Struct("<32xQQ6xHHHH2x")  # offsets of the two tables, then their row sizes and counts
 
 
 def is_binary(entry_path: str) -> bool:
@@ -91,7 +89,7 @@ def damage(entry: Entry) -> str | None:
             return "the kernel's library is missing"
     for name in entry.files.keys() - listed.keys():  # CuTeDSL adds its cubin at the first launch
         data = entry.files[name]
-        if name == "kernel.cubin" and is_cut_short(data):
+        if name == "kernel.cubin" and elf.is_cut_short(data):
             return f"{name} is cut short"
     return None
 
@@ -139,7 +137,7 @@ def _unindexed_damage(entry: Entry) -> str | None:
             return f"{lost} is missing"
     for name, data in entry.files.items():
         if name.endswith((".so", ".cubin")):
-            whole = _is_whole_elf(data)
+            whole = elf.is_whole(data)
         elif name.endswith(".json"):
             whole = _is_json(data)
         else:
@@ -176,20 +174,6 @@ def _is_json(data: bytes) -> bool:
     except (ValueError, RecursionError):
         return False
     return True
-
-
-def is_cut_short(data: bytes) -> bool:
-    """Whether a compiler's output is empty, or only the start of an ELF file."""
-    return _ELF_MAGIC.startswith(data[:4]) and not _is_whole_elf(data)
-
-
-def _is_whole_elf(data: bytes) -> bool:
-    if len(data) < _ELF_TABLES.size or not data.startswith(_ELF_MAGIC):
-        return False
-    tables = _ELF_TABLES.unpack_from(data)
-    segments, sections, segment_size, segment_count, section_size, section_count = tables
-    end: int = max(segments + segment_size * segment_count, sections + section_size * section_count)
-    return end <= len(data)
 
 
 def _listed(entry: Entry, index: Any) -> dict[str, Any]:

@@ -17,10 +17,10 @@ from typing import NamedTuple
 import psutil
 
 from tlpool.cache import entries, inspection
-from tlpool.cache.retry import UNSEEN, CacheRetry
 from tlpool.core import build_context
 from tlpool.core.build_context import BuildContext
 from tlpool.core.messages import Entry
+from tlpool.core.retry import UNSEEN, CacheRetry
 from tlpool.errors import SetupError
 
 OWN_FOLDER = "tlpool"  # beside TileLang's version folders

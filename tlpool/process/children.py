@@ -1,4 +1,4 @@
-"""The worker's side of its processes: starting them, keeping their deadlines, and ending them."""
+"""A supervisor's side of its processes: starting them, keeping their deadlines, and ending them."""
 
 import asyncio
 import contextlib
@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tlpool.cache import entries
+from tlpool.core import elf
 from tlpool.core.retry import RetryableError
 from tlpool.process import framing, limits, system, tree
 from tlpool.process.fork_server import Failed
@@ -78,7 +78,7 @@ class ProcessGroup:
 
 
 class Children:
-    """The worker's own children: those that it started, and orphans that it adopted."""
+    """A supervisor's own children: those that it started, and orphans that it adopted."""
 
     def __init__(self) -> None:
         self.watchdog = Watchdog()
@@ -147,7 +147,7 @@ class Children:
 
 def _is_cut_short(file: Path) -> bool:
     with contextlib.suppress(FileNotFoundError), file.open("rb") as stream:
-        return entries.is_cut_short(start := stream.read(4)) and entries.is_cut_short(start + stream.read())
+        return elf.is_cut_short(start := stream.read(4)) and elf.is_cut_short(start + stream.read())
     return False
 
 
@@ -215,7 +215,7 @@ class ForkedProcess:
             raise
         return child
 
-    async def ask(self, step: object, phase: str, timeout: float) -> Any:
+    async def ask(self, step: object, phase: str, timeout: float, compiles: bool = False) -> Any:
         """Have it do a step. Raises TimeoutError, and leaves the process for `stack` to look at."""
         self._streams = self._streams or await asyncio.open_unix_connection(sock=self._channel)
         reader, writer = self._streams
@@ -241,9 +241,9 @@ class ForkedProcess:
                 reading.exception()
         answer = self._replies.decode(reading.result())
         if isinstance(answer, Failed):
-            if phase == "lower" and _KILLED.search(f"{answer.error}\n{self.output.peek()}"):
+            if compiles and _KILLED.search(f"{answer.error}\n{self.output.peek()}"):
                 raise RetryableError("a compiler was killed, perhaps for lack of memory")
-            raise TaskFailure(Status.FAILED, answer.error, rejected=phase == "lower")
+            raise TaskFailure(Status.FAILED, answer.error, rejected=compiles)
         return answer
 
     async def stack(self) -> str:

@@ -15,8 +15,9 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from tlpool.core.retry import RetryableError
 from tlpool.nvcc import command, merge, primed, ptx
-from tlpool.process.children import Children, RetryableError
+from tlpool.process.children import Children
 from tlpool.results import Span
 from tlpool.worker.cores import Cores, Meter, Rank, Stage
 from tlpool.worker.primed import HeaderKey, PrimedPool
@@ -191,11 +192,7 @@ class Batches:
                 else:
                     _settle(members)
                     await asyncio.sleep(0)  # the lone member claims a core, and should get this one
-            except (
-                OSError,
-                RetryableError,
-                ptx.Unsplittable,
-            ):  # a TimeoutError too: each deadline finds a hang
+            except (OSError, RetryableError, ptx.Unsplittable):  # a timeout too: each deadline finds a hang
                 _settle(members)
             finally:
                 del self._running[task]

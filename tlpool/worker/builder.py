@@ -15,9 +15,10 @@ from tlpool.cache import entries, inspection
 from tlpool.core.build_context import BuildContext
 from tlpool.core.messages import Code, Entry
 from tlpool.core.request import Usage
+from tlpool.core.retry import RetryableError
 from tlpool.nvcc import command, host, merge
 from tlpool.nvcc.plan import Plan
-from tlpool.process.children import Children, RetryableError, TaskFailure
+from tlpool.process.children import Children, TaskFailure
 from tlpool.results import Status
 from tlpool.worker.batches import Batches
 from tlpool.worker.cores import Cores, CoreSlot, Meter, Stage

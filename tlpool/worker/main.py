@@ -7,8 +7,7 @@ import traceback
 
 from msgspec.structs import replace
 
-from tlpool.cache import entries
-from tlpool.core import messages, retry
+from tlpool.core import elf, messages, retry
 from tlpool.core.messages import Build, Built, Elaborate, Elaborated, Lost, Outcome
 from tlpool.core.request import Request
 from tlpool.core.retry import RetryableError
@@ -139,7 +138,7 @@ class Worker:
             return Lost(command.id, str(error))
         for entry in built.entries:  # where TileLang ran ptxas itself, it has hashed whatever came out
             for name, data in entry.files.items():
-                if name.endswith((".cubin", ".so")) and entries.is_cut_short(data):
+                if name.endswith((".cubin", ".so")) and elf.is_cut_short(data):
                     return Lost(command.id, f"{name} was cut short")
         return built
 

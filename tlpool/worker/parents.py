@@ -21,7 +21,6 @@ from tlpool.results import Status
 from tlpool.worker import imports, steps
 from tlpool.worker.cores import Meter, Stage
 
-_REPLY = steps.Started | steps.Imported | steps.JobEnded | steps.Lowered
 SLOW_IMPORT_SECONDS = 2
 SPARE_PARENTS = 8
 
@@ -130,7 +129,7 @@ class Parents:
         env.setdefault(
             "GLIBC_TUNABLES", "glibc.malloc.tcache_count=4096"
         )  # lowering is many small allocations
-        python = ForkedProcess.start("tlpool.worker.forked", _REPLY, self._children, self._scratch, env)
+        python = ForkedProcess.start("tlpool.worker.forked", steps.Reply, self._children, self._scratch, env)
         try:
             started = await python.ask(None, "start-up", START_SECONDS)
         except BaseException as error:

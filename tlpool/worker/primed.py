@@ -9,9 +9,10 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from tlpool.core.retry import RetryableError
 from tlpool.nvcc import host, merge, primed
 from tlpool.process import system
-from tlpool.process.children import Children, ProcessGroup, RetryableError, tool_env
+from tlpool.process.children import Children, ProcessGroup, tool_env
 from tlpool.process.output import Output
 
 MOST_KEPT = 4  # each holds about 0.4 GB

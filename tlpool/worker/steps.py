@@ -51,8 +51,4 @@ class Lowered(Message, frozen=True):
     plan: Plan
 
 
-class Failed(Message, frozen=True):
-    error: str
-
-
-Reply = Started | Imported | JobEnded | Lowered | Failed
+Reply = Started | Imported | JobEnded | Lowered

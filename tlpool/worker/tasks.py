@@ -5,6 +5,7 @@ import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -14,10 +15,11 @@ from tlpool.cache.entries import is_binary
 from tlpool.core import headers, messages
 from tlpool.core.build_context import BuildContext
 from tlpool.core.messages import Build, Built, Call, Code, Context, Elaborate, Elaborated, Event, Waiting
+from tlpool.core.retry import RetryableError
 from tlpool.nvcc import cubin
 from tlpool.nvcc.command import DeviceBuild
 from tlpool.nvcc.plan import Plan
-from tlpool.process.children import Children, ForkedProcess, RetryableError, TaskFailure
+from tlpool.process.children import Children, ForkedProcess, TaskFailure
 from tlpool.results import Status
 from tlpool.worker import steps
 from tlpool.worker.builder import Builder
@@ -173,9 +175,9 @@ def _compile_timeout(meter: Meter, context: Context) -> Iterator[None]:
         raise TaskFailure(Status.TIMEOUT, environment.overrun(context.env)) from None
 
 
-async def _ask(python: ForkedProcess, step: steps.Step, meter: Meter, phase: str) -> steps.Reply:
+async def _ask(python: ForkedProcess, step: steps.Step, meter: Meter, phase: str) -> Any:
     try:
-        return await python.ask(step, phase, meter.remaining)
+        return await python.ask(step, phase, meter.remaining, compiles=phase == "lower")
     except TimeoutError:
         raise meter.expired(phase, await python.stack()) from None
     finally:

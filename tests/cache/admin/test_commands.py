@@ -11,13 +11,12 @@ import pytest
 from tests.support import caches, commands, stock
 from tests.support.caches import binary, fill, kernel, key, note, one_of_each, run, tree, trial, tuned
 from tlpool import SetupError
-from tlpool.cache import retry
 from tlpool.cache.admin import parallel, pruning
 from tlpool.cache.lookup import Finding
 from tlpool.cache.store import Cache
 from tlpool.cli import units
 from tlpool.commands import check
-from tlpool.core import recording
+from tlpool.core import recording, retry
 from tlpool.core.messages import Entry
 
 pytestmark = pytest.mark.usefixtures("no_waiting")
