@@ -1,9 +1,12 @@
-"""The two exceptions that callers see, and the wording that errors share."""
+"""The two exceptions that callers see, the logger for warnings, and the wording that errors share."""
 
 import contextlib
 import difflib
+import logging
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+
+log = logging.getLogger("tlpool")
 
 
 class SetupError(ValueError):

@@ -72,12 +72,10 @@ class Pool:
             return ClusterFleet(emit, cache, address, cores, batch, placement, wait)
 
         self._executor = Executor(
-            cache, Dispatcher(cache, make_fleet), timeout, env, is_named=bool(cache_dir)
+            cache, Dispatcher(cache, make_fleet, replicate), timeout, env, is_named=bool(cache_dir)
         )
         atexit.register(self._abort)
         try:
-            if replicate:
-                self._executor.dispatcher.replicate_results()
             for profile in self._gpus:
                 self._executor.admit(profile)
         except BaseException:

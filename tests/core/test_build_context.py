@@ -75,6 +75,9 @@ class TestOnePool:
         both = shared_pool.warm([Job(f"{SCALED}:under_callback", (f,)) for f in (None, 2345.5)], "H100")
         assert [result.status for result in both.results] == ["cached", "failed"]
         assert "tilelang_callback_cuda_postproc" in both.results[1].error
+        heard = []
+        across = shared_pool.warm(Job(f"{SCALED}:by_gpu"), ["H100", "H200"], on_result=heard.append)
+        assert sorted(result.ok for result in heard) == [False, True] and not across.ok
 
 
 @pytest.mark.slow

@@ -33,6 +33,12 @@ def test_placement_chooses_the_nodes(policy, used):
     assert vetted(dict.fromkeys([TYPED, SPARE, FOREIGN], facts()), policy=policy)[1] == used
 
 
+def test_plain_mode_is_announced_once_for_all_nodes():
+    unknown = NodeFacts(Toolchain("0.2.0", "13.0.88", "x86_64", "2.36"), None, ())
+    _, used, (warning,) = vetted({TYPED: unknown, SPARE: unknown}, unknown)
+    assert used == [TYPED, SPARE] and "plain mode" in warning
+
+
 def test_a_bare_architecture_has_the_nodes_of_its_models():
     assert placement.is_of_type(TYPED, gpus.resolve("sm_90a"))
     assert not placement.is_of_type(FOREIGN, gpus.resolve("sm_90a"))

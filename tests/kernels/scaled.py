@@ -2,6 +2,7 @@
 
 import tilelang
 import tilelang.language as T
+import torch
 
 
 def program(blocks, prelude=None):
@@ -26,3 +27,8 @@ def under_callback(factor):
     if factor:
         tilelang.register_cuda_postproc(lambda code, _: code.replace("1234.5", str(factor)))
     by_macro()
+
+
+def by_gpu():
+    """One key on an H100 and on an H200, under unlike callbacks."""
+    return under_callback(5678.5 if "H200" in torch.cuda.get_device_name() else None)

@@ -7,7 +7,6 @@ import contextlib
 import enum
 import functools
 import inspect
-import logging
 import os
 import pkgutil
 import re
@@ -16,7 +15,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from tlpool.adapter.releases import known
-from tlpool.errors import SetupError
+from tlpool.errors import SetupError, log
 
 
 class Need(enum.Enum):
@@ -186,7 +185,7 @@ def _enter_plain_mode(version: str) -> None:
             files = [*folder.glob(f"{part}.py"), *folder.glob(f"{part}/**/*.py")]
             if not any(word.search(file.read_bytes()) for file in files):
                 raise _lacking(row, version)
-    logging.getLogger("tlpool").warning(known.plain_notice(version))
+    log.warning(known.plain_notice(version))
 
 
 @functools.cache

@@ -12,6 +12,7 @@ from tlpool.core.build_context import BuildContext
 from tlpool.core.messages import Entry
 from tlpool.results import Param
 
+MARK_FILE = "tlpool.json"  # in a tuning result, where TileLang ignores it
 _FUNCTIONS = (
     re.compile(rb"__global__ void (?:__\w+__\([^)]*\) )*(\w+)\("),  # CUDA and HIP
     re.compile(rb"@cute\.kernel\s+def (\w+)\("),
@@ -20,9 +21,14 @@ _FUNCTIONS = (
 _DEVICE_MAGICS = (b"\x7fELF", b"\x50\xed\x55\xba")  # a cubin, a fat binary
 
 
-class _WinnerMark(msgspec.Struct):
+class WinnerMark(msgspec.Struct, frozen=True):
+    """Which card and job a tuning result is for, since TileLang's key does not say."""
+
+    version: int
     model: str
     key: str
+    job: str = ""  # as text. Early marks lack this and the next
+    identity: str = ""
 
 
 def tells(file_name: str) -> bool:
@@ -79,10 +85,9 @@ def glibc(entry: Entry) -> tuple[int, ...]:
     return max((tuple(map(int, version.split("."))) for version in versions), default=())
 
 
-def tuned_by_tlpool(entry: Entry) -> _WinnerMark | None:
-    if "tlpool.json" in entry.files:
-        with contextlib.suppress(ValueError, msgspec.DecodeError, RecursionError):
-            return msgspec.json.decode(entry.files["tlpool.json"], type=_WinnerMark)
+def tuned_by_tlpool(entry: Entry) -> WinnerMark | None:
+    with contextlib.suppress(KeyError, ValueError, msgspec.DecodeError, RecursionError):
+        return msgspec.json.decode(entry.files[MARK_FILE], type=WinnerMark)
     return None
 
 

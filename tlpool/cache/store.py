@@ -132,15 +132,15 @@ class Cache:
         except OSError as error:
             raise CacheError(f"The cache entry {path} cannot be read: {error.strerror}.") from None
 
-    def publish(self, entry: Entry) -> Path:
-        """Make an entry visible in one step. Another writer's stands, unless its build context differs."""
+    def publish(self, entry: Entry, replace: bool = False) -> Path:
+        """Make an entry visible in one step. Without `replace`, another of the same build context stands."""
         path = PurePosixPath(entry.path)
         if path.is_absolute() or ".." in path.parts or any("/" in name for name in entry.files):
             raise CacheError(f"The built entry {entry.path} points outside the cache.")
         if problem := entries.damage(entry):
             raise CacheError(f"The built entry {entry.path} is not whole: {problem}.")
         try:
-            self.retrying(functools.partial(self._publish, entry), also=UNSEEN)
+            self.retrying(functools.partial(self._publish, entry, replace), also=UNSEEN)
         except OSError as error:
             raise CacheError(f"The cache {self.root} cannot be written: {error.strerror}.") from None
         return self.root / path
@@ -192,15 +192,15 @@ class Cache:
         # A damaged one in a later root is left: a rebuilt entry in the first root hides it.
         return found if found and not found.damage else None
 
-    def _publish(self, entry: Entry) -> None:
+    def _publish(self, entry: Entry, replace: bool) -> None:
         """Raises EEXIST or ENOTEMPTY if another writer was first, and its entry cannot be seen yet."""
         self.make_tilelangs_folders(entry.path)
         old = self._find(entry.path, [self.root])
-        if old and old.context == inspection.context(entry):
-            return
+        if old and (self.read(entry.path) == entry if replace else old.context == inspection.context(entry)):
+            return  # a rerun must not pull a good entry from under a reader
         folder = self.root / entry.path
         with self.staging() as staged:
-            self.fill(staged, entry)
+            self._fill(staged, entry)
             self.make_folder(folder.parent)
             if old:
                 self._remove_stale(entry.path)
@@ -228,7 +228,7 @@ class Cache:
         with self.staging() as removed:
             (self.root / path).rename(removed / "stale")
 
-    def fill(self, staged: Path, entry: Entry) -> None:
+    def _fill(self, staged: Path, entry: Entry) -> None:
         shared = self.is_shared()
         for name, data in entry.files.items():
             mode = 0o777 if name.endswith(".so") else 0o666

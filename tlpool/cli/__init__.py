@@ -9,7 +9,7 @@ import typer
 
 import tlpool
 from tlpool.cli import cache, check, display, doctor, gpus, record, streams, tune, warm
-from tlpool.errors import SetupError
+from tlpool.errors import SetupError, log
 
 _HELP = ["-h", "--help"]
 
@@ -78,8 +78,8 @@ def main() -> None:
 def _run() -> None:
     if len(sys.argv) > 2 and sys.argv[-1] in _HELP:
         _print_help(sys.argv[1:-1])
-    logging.getLogger("tlpool").addHandler(_Warnings(logging.WARNING))
-    logging.getLogger("tlpool").propagate = False
+    log.addHandler(_Warnings(logging.WARNING))
+    log.propagate = False
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     app(prog_name="tlpool")
 

@@ -1,6 +1,5 @@
 """`tlpool cache`."""
 
-import logging
 import time
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,7 +10,7 @@ import typer
 
 from tlpool.cli import display, options, units
 from tlpool.cli.display import say
-from tlpool.errors import SetupError
+from tlpool.errors import SetupError, log
 
 if TYPE_CHECKING:
     from tlpool.cache.admin.inventory import Item, ItemKind
@@ -19,7 +18,6 @@ if TYPE_CHECKING:
 
 _MAX_LINES = 20
 
-_log = logging.getLogger("tlpool")
 
 app = typer.Typer(
     help="List, verify, prune and move a cache, whoever wrote it.",
@@ -202,13 +200,13 @@ def unpack(
     if moved.present:
         say(f"It already had {_tally(moved.present)}.")
     for reason, count in moved.differences.items():
-        _log.warning(
+        log.warning(
             f"{ItemKind.KERNEL.count(count)} may differ from what this machine would compile. {reason}."
         )
     here = toolchain.describe()
     for needs in moved.needs:
         if lacking := " and ".join(cache_admin.lacks(here, needs)):
-            _log.warning(f"{cache_admin.describe(needs)}. This machine has {lacking}, and cannot use them.")
+            log.warning(f"{cache_admin.describe(needs)}. This machine has {lacking}, and cannot use them.")
         else:
             say(f"{cache_admin.describe(needs)}.")
     _exit_with(moved.left_out)
@@ -222,7 +220,7 @@ def _scan(cache_dir: str | None) -> tuple["Cache", list["Item"], bool]:
     cache = Cache(roots_from(cache_dir))
     items, unreadable = inventory.scan(cache)
     for message in unreadable:
-        _log.warning(message)
+        log.warning(message)
     return cache, items, not unreadable
 
 

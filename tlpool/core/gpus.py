@@ -2,7 +2,6 @@
 
 import functools
 import json
-import logging
 import os
 import platform
 import re
@@ -15,9 +14,10 @@ from typing import NamedTuple
 import msgspec
 
 from tlpool.core.toml_files import read_toml
-from tlpool.errors import SetupError, nearest
+from tlpool.errors import SetupError, log, nearest
 
 FORMAT_VERSION = 1
+_warn_once = functools.cache(log.warning)
 _ARCH = re.compile(r"sm_\d{2,3}[af]?|gfx[0-9a-f]{3,4}|cpu")
 _BESIDE_ARM = ("GH200", "GB200", "GB10")  # these are made in one piece with their CPU
 # Run in a process of its own: after cuInit, a fork cannot use the GPU.
@@ -221,11 +221,6 @@ def _any_card_of(arch: str) -> Profile:
     """From 9.0 on, TileLang adds `a` to the capability of the card that it finds."""
     plain = re.fullmatch(r"sm_\d+", arch) and capability(arch) >= (9, 0)
     return exact(f"{arch}a" if plain else arch)
-
-
-@functools.cache
-def _warn_once(warning: str) -> None:
-    logging.getLogger("tlpool").warning(warning)
 
 
 def _choices() -> str:

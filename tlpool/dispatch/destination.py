@@ -1,14 +1,12 @@
 """Whether a program will look for its kernels in the cache that they are built into."""
 
-import logging
 import os
 from dataclasses import dataclass
 from pathlib import Path
 
 from tlpool.adapter import environment
 from tlpool.cache.store import roots_from
-
-log = logging.getLogger("tlpool")
+from tlpool.errors import log
 
 
 @dataclass(frozen=True)

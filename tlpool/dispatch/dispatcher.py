@@ -8,13 +8,12 @@ submit ─▶ Elaborate ─▶ worker ─▶ Elaborated ─▶ in the cache? ─
 
 import contextlib
 import itertools
-import logging
 import queue
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 from msgspec import structs
@@ -27,7 +26,7 @@ from tlpool.core.request import Request
 from tlpool.dispatch import scheduler
 from tlpool.dispatch.cache_access import CacheAccess, LookedUp
 from tlpool.dispatch.job_state import JobFuture, JobState, KeyOutcome
-from tlpool.errors import SetupError
+from tlpool.errors import SetupError, log
 from tlpool.fleet import interface
 from tlpool.fleet.interface import Fleet, FleetEvent, WorkerOffer
 from tlpool.results import Result, Status
@@ -37,8 +36,6 @@ PUBLISHERS = 8
 MAX_UNPUBLISHED = 256  # with this many builds in memory, workers wait for the cache
 SPARE_CODE = 8  # versions of the user's files that a worker keeps when no job needs them
 _BURST = 256  # events handled between two rounds of decisions
-
-log = logging.getLogger("tlpool")
 
 
 @dataclass(slots=True)
@@ -57,7 +54,12 @@ class _WorkerState:
 
 
 class Dispatcher:
-    def __init__(self, cache: Cache, make_fleet: Callable[[Callable[[FleetEvent], None]], Fleet]) -> None:
+    def __init__(
+        self,
+        cache: Cache,
+        make_fleet: Callable[[Callable[[FleetEvent], None]], Fleet],
+        replicate: bool = False,
+    ) -> None:
         self._events: queue.SimpleQueue[FleetEvent | Callable[[], object] | None] = queue.SimpleQueue()
         self.fleet = make_fleet(self._events.put)
         self.access = CacheAccess(cache, self.fleet.ships_code)
@@ -69,15 +71,12 @@ class Dispatcher:
         self._workers: dict[str, _WorkerState] = {}
         self._unpublished = 0
         self._served: set[str] = set()
-        self._warned: set[str] = set()
+        self._warn_once = lru_cache(None)(log.warning)
         self._readers = ThreadPoolExecutor(READERS, "tlpool-lookup")
         self._publishers = ThreadPoolExecutor(PUBLISHERS, "tlpool-publish")
-        self._replicators: ThreadPoolExecutor | None = None
+        self._replicators = ThreadPoolExecutor(PUBLISHERS, "tlpool-replicate") if replicate else None
         self._thread = threading.Thread(target=self._run, name="tlpool-dispatch", daemon=True)
         self._thread.start()
-
-    def replicate_results(self) -> None:
-        self._replicators = ThreadPoolExecutor(PUBLISHERS, "tlpool-replicate")
 
     def submit(self, state: JobState) -> None:
         job = next(self._ids)
@@ -306,9 +305,7 @@ class Dispatcher:
 
     def _warn(self, state: JobState) -> None:
         for warning in state.warnings:
-            if warning not in self._warned:
-                self._warned.add(warning)
-                log.warning(warning)
+            self._warn_once(warning)
 
 
 def _resolve(future: JobFuture, result: Result) -> None:

@@ -1,5 +1,6 @@
 """What a pool has learnt of a cluster's nodes, and so which of them may build for each GPU type."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 from tlpool.adapter.releases import known
@@ -13,10 +14,9 @@ class Eligibility:
     def __init__(self, policy: str, caller: NodeFacts, warn: Callable[[str], object]) -> None:
         self._policy = policy
         self._caller = caller
-        self._warn = warn
+        self._warn_once = functools.cache(warn)
         self._standards: dict[str, tuple[NodeFacts, str]] = {}
         self._settled: set[str] = set()  # the types whose own nodes have set their standard
-        self._said: set[str] = set()
         self.facts: dict[Node, NodeFacts] = {}
         self.dropped: dict[Node, str] = {}
 
@@ -56,9 +56,8 @@ class Eligibility:
         return placement.no_fit(profile, nodes, self._policy)
 
     def say(self, warning: str | None) -> None:
-        if warning and warning not in self._said:
-            self._said.add(warning)
-            self._warn(warning)
+        if warning:
+            self._warn_once(warning)
 
     def _set_standard(self, profile: Profile, fitting: Sequence[Node]) -> None:
         """Nodes of the type set it once all have been heard. Until there are any, the caller does."""

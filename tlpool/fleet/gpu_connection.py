@@ -1,20 +1,17 @@
 """What a sweep needs of a GPU, wherever it is, and the GPUs of this machine."""
 
 import fcntl
-import logging
 import os
 import threading
 from typing import Protocol
 
 from tlpool.core import gpus
 from tlpool.core.gpus import LocalCard, Profile, visible
-from tlpool.errors import SetupError
+from tlpool.errors import SetupError, log
 from tlpool.process.handle import WorkerGone, WorkerHandle
 
 SUPERVISOR = "tlpool.tune.gpu_supervisor"
 LOCK_FOLDER = "/tmp"  # not TMPDIR: every user of the machine must find the same file
-
-log = logging.getLogger("tlpool")
 
 
 class GpuConnection(Protocol):

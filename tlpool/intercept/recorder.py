@@ -1,7 +1,6 @@
 """`with tlpool.record(path):`."""
 
 import contextlib
-import logging
 import os
 import tempfile
 from collections.abc import Iterator
@@ -12,13 +11,11 @@ import psutil
 from tlpool.adapter.environment import BUILD_SETTINGS, CACHE_DIR
 from tlpool.core import recording
 from tlpool.core.gpus import Profile
-from tlpool.errors import SetupError
+from tlpool.errors import SetupError, log
 from tlpool.intercept import attach
 from tlpool.intercept.boot.sitecustomize import Finder
 from tlpool.process.session import Journal, Notice, Session
 from tlpool.wording import counted
-
-log = logging.getLogger("tlpool")
 
 
 @contextlib.contextmanager

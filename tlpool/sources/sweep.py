@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import logging
 import math
 import os
 import re
@@ -16,7 +15,7 @@ import msgspec
 from tlpool.core.gpus import Profile, resolve
 from tlpool.core.measurement import PASS_CONFIGS, Candidate
 from tlpool.core.toml_files import MAX_DEPTH, nests_deeper, read_toml
-from tlpool.errors import SetupError, nearest
+from tlpool.errors import SetupError, log, nearest
 from tlpool.jobs import DType, Job, Tensor, check_count, combinations
 from tlpool.wording import counted
 
@@ -25,8 +24,6 @@ _MAX_WARNINGS = 10
 
 Table = dict[str, Any]
 _Match = tuple[tuple[str, ...], str]  # the names in a rule of `exclude`, and their values as text
-
-log = logging.getLogger("tlpool")
 
 
 class _Arguments(msgspec.Struct):

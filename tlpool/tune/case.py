@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from tlpool.cache.inspection import WinnerMark
 from tlpool.cache.store import Cache
 from tlpool.core import measurement, retry
 from tlpool.core.gpus import Profile
@@ -38,7 +39,7 @@ class Shared:
     build: Callable[[Iterable[Job], Callable[[int, Result], None]], None]
     artifacts: dict[str, Artifact]
     on_trial: Callable[[Job, Trial], None]
-    winners: dict[str, winner.Mark] = field(default_factory=dict)
+    winners: dict[str, WinnerMark] = field(default_factory=dict)
 
 
 class Case:

@@ -1,7 +1,6 @@
 """The GPUs of one sweep: a thread for each, all taking tasks from one queue."""
 
 import itertools
-import logging
 import queue
 import threading
 from collections.abc import Callable, Sequence
@@ -12,11 +11,10 @@ from typing import Any
 from tlpool.core import retry
 from tlpool.core.gpus import Profile
 from tlpool.core.measurement import Card
+from tlpool.errors import log
 from tlpool.fleet.gpu_connection import is_of_type
 from tlpool.process.handle import WorkerGone
 from tlpool.tune.gpu_runner import GpuRunner
-
-log = logging.getLogger("tlpool")
 
 Callback = Callable[[], object]
 

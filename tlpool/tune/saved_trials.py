@@ -1,7 +1,7 @@
 """Trials on disk, one file each, so that a sweep which is killed at any moment loses only the one in hand."""
 
+import functools
 import hashlib
-import logging
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
@@ -10,11 +10,10 @@ import msgspec
 from tlpool.cache import notes
 from tlpool.cache.store import OWN_FOLDER, Cache, CacheError
 from tlpool.core.measurement import Card, Measurement
+from tlpool.errors import log
 from tlpool.results import TrialStatus
 
 FORMAT_VERSION = 1  # also raise it when checking or timing changes so that old trials would mislead
-
-log = logging.getLogger("tlpool")
 
 
 class TrialRecord(msgspec.Struct, frozen=True):
@@ -36,7 +35,7 @@ class SavedTrials:
         self._contexts = contexts
         self._cache, self._card, self._fingerprint = cache, card, fingerprint
         self._deadline = min(deadline, 1e9)  # JSON has no infinity
-        self._warned = False
+        self._warn_once = functools.cache(log.warning)
 
     def read(self, keys: Iterable[str], final: bool = False) -> dict[str, Measurement] | None:
         """Damage counts as absence, as does a passing failure or a timeout under a shorter deadline."""
@@ -60,10 +59,8 @@ class SavedTrials:
         )
         try:
             notes.put(self._cache, str(self._file(Path(), results, final)), msgspec.json.encode(record))
-        except CacheError as error:
-            if not self._warned:  # the sweep itself can still finish
-                log.warning(f"Trials cannot be saved. {error}")
-            self._warned = True
+        except CacheError as error:  # the sweep itself can still finish
+            self._warn_once(f"Trials cannot be saved. {error}")
 
     def _file(self, root: Path, keys: Iterable[str], final: bool) -> Path:
         identity = (sorted(keys), final, self._card.model, self._card.driver, self._fingerprint)

@@ -1,7 +1,6 @@
 """One sweep on one GPU type: its cases, its GPUs, its builds and its budget."""
 
 import contextlib
-import logging
 import math
 import queue
 import time
@@ -17,7 +16,7 @@ from tlpool.core.gpus import Profile
 from tlpool.core.measurement import MAX_TENSOR_BYTES, JobWithTensors, Load, OpenCase, TensorData
 from tlpool.core.messages import Call, Code, Context, Entry
 from tlpool.dispatch.executor import Executor, JobGroup, cancel_all
-from tlpool.errors import SetupError
+from tlpool.errors import SetupError, log
 from tlpool.fleet.gpu_connection import GpuConnection, local_gpus
 from tlpool.jobs import Job
 from tlpool.results import Artifact, Result, Status, Trial, Tuned
@@ -28,8 +27,6 @@ from tlpool.tune.spec import DEFAULT_TRIAL_TIMEOUT, Limits, TuneSpec
 
 MAX_GPUS = 8  # one sweep must not take a shared cluster
 WAIT_SECONDS = 60
-
-log = logging.getLogger("tlpool")
 
 
 class Tuning:

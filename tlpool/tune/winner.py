@@ -7,21 +7,12 @@ from pathlib import Path
 
 import msgspec
 
-from tlpool.cache.store import Cache
+from tlpool.cache import entries, inspection
+from tlpool.cache.inspection import MARK_FILE, WinnerMark
+from tlpool.cache.store import Cache, CacheError
 from tlpool.core.messages import Entry
 
 FORMAT_VERSION = 1
-MARK_FILE = "tlpool.json"  # TileLang ignores it
-
-
-class Mark(msgspec.Struct, frozen=True):
-    """Which card and job a tuning result is for, since TileLang's key does not say."""
-
-    version: int
-    model: str
-    key: str
-    job: str = ""  # as text. Early marks lack this and the next
-    identity: str = ""
 
 
 @dataclass(frozen=True)
@@ -31,29 +22,21 @@ class Claim:
     job: str = ""
     identity: str = ""
     fresh: bool = False  # whether it overrides another job's claim from an earlier sweep
-    settled: dict[str, Mark] = field(default_factory=dict)  # what its sweep has written, by path
-
-
-def read_mark(folder: Path) -> Mark | None:
-    try:
-        return msgspec.json.decode((folder / MARK_FILE).read_bytes(), type=Mark)
-    except (OSError, msgspec.DecodeError):
-        return None
+    settled: dict[str, WinnerMark] = field(default_factory=dict)  # what its sweep has written, by path
 
 
 def publish(cache: Cache, entry: Entry, model: str, key: str, claim: Claim | None = None) -> str:
     """Returns what to tell the user. An older result is replaced, unless it is another model's or job's."""
     claim = claim or Claim()
-    folder = cache.root / entry.path
     for root in cache.roots:
-        if (theirs := read_mark(root / entry.path)) and theirs.model != model:
+        if (theirs := _mark_in(root / entry.path)) and theirs.model != model:
             return (
                 f"TileLang's tuning result was not written. Its key does not tell {model} from "
                 f"{theirs.model}, whose winner is in {root / entry.path}. Give each GPU model its own cache."
             )
     current = next((root / entry.path for root in cache.roots if os.path.isdir(root / entry.path)), None)
-    theirs = claim.settled.get(entry.path) or (read_mark(current) if current else None)
-    mark = ours = Mark(
+    theirs = claim.settled.get(entry.path) or (_mark_in(current) if current else None)
+    mark = ours = WinnerMark(
         FORMAT_VERSION, model, key, claim.job.encode(errors="backslashreplace").decode(), claim.identity
     )
     another = theirs and theirs.identity not in ("", claim.identity) and not claim.fresh
@@ -67,15 +50,9 @@ def publish(cache: Cache, entry: Entry, model: str, key: str, claim: Claim | Non
             )
         mark = theirs  # they agree, and it stays the first one's
     try:
-        with cache.staging() as staged, cache.staging() as aside:
-            cache.fill(staged, Entry(entry.path, {**entry.files, MARK_FILE: msgspec.json.encode(mark)}))
-            cache.make_folder(folder.parent)
-            if not _same(folder, staged):
-                with contextlib.suppress(FileNotFoundError):
-                    folder.rename(aside / folder.name)
-                staged.rename(folder)
-    except OSError as error:
-        return f"TileLang's tuning result was not written to {folder}: {error.strerror}."
+        cache.publish(Entry(entry.path, {**entry.files, MARK_FILE: msgspec.json.encode(mark)}), replace=True)
+    except CacheError as error:
+        return f"TileLang's tuning result was not written. {error}"
     claim.settled[entry.path] = ours
     note = "TileLang's tuning result is saved: this `@autotune` call, written this way, now returns at once."
     if current and not (theirs and theirs.key == key):
@@ -84,11 +61,7 @@ def publish(cache: Cache, entry: Entry, model: str, key: str, claim: Claim | Non
     return note
 
 
-def _same(folder: Path, staged: Path) -> bool:
-    """A rerun must not pull a good result from under a reader."""
-    try:
-        return all(
-            (folder / name).read_bytes() == (staged / name).read_bytes() for name in os.listdir(staged)
-        )
-    except OSError:
-        return False
+def _mark_in(folder: Path) -> WinnerMark | None:
+    with contextlib.suppress(OSError):
+        return inspection.tuned_by_tlpool(entries.read(folder.parent, folder.name))
+    return None

@@ -66,7 +66,7 @@ class Process(ForkServer):
         _check_answers()
         self._asked_at_import += tuple(msgspec.structs.replace(a, at_import=True) for a in recorder.asked)
         startup.settle()
-        self.answer(steps.Imported(self._asked_at_import, imports.own_files(), can_fork))
+        self.answer(steps.Imported(self._asked_at_import, imports.stamps, can_fork))
         self.serve()
 
     def _run_job(self, step: steps.RunJob) -> None:

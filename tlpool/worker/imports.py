@@ -20,7 +20,7 @@ from tlpool.core import headers
 from tlpool.core.messages import Code, Origin
 from tlpool.core.user_files import is_installed, stamp
 
-_stamps: dict[str, tuple[int, int]] = {}
+stamps: dict[str, tuple[int, int]] = {}  # of the user's files, when this process loaded them
 _shipped = headers.provided
 _JOURNAL = "read"
 
@@ -45,7 +45,7 @@ def noting_reads(folder: Path) -> Iterator[None]:
             file = os.fsdecode(os.path.abspath(args[0]))
             reads = args[2] & os.O_ACCMODE == os.O_RDONLY and os.path.isfile(file)
             if reads and not file.startswith(("/proc/", "/sys/")) and not is_installed(file):
-                print(json.dumps([file, _stamps.setdefault(file, stamp(file))]), file=journal)
+                print(json.dumps([file, stamps.setdefault(file, stamp(file))]), file=journal)
 
     sys.addaudithook(hear)
     try:
@@ -72,18 +72,13 @@ def load(name: str, origin: Origin) -> ModuleType:
     return module
 
 
-def own_files() -> dict[str, tuple[int, int]]:
-    """The user's files that this process has loaded, as they were then."""
-    return _stamps
-
-
 class _UserCodeLoader(importlib.machinery.SourceFileLoader):
     """Never uses bytecode, which outlives an edit of the same size within the same second."""
 
     def get_code(self, fullname: str) -> Any:
         data = _shipped.get(self.path)
         if data is None:
-            _stamps[self.path] = stamp(self.path)
+            stamps[self.path] = stamp(self.path)
             data = self.get_data(self.path)
         # TileLang reads source through linecache, and must see the text that was compiled.
         provide_source(self.path, io.StringIO(importlib.util.decode_source(data)).readlines())

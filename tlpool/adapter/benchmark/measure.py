@@ -21,17 +21,8 @@ from tlpool.adapter import environment, load
 from tlpool.adapter.benchmark import comparison, timing, tuner_call, workload
 from tlpool.adapter.simulated_gpu import device
 from tlpool.adapter.user_code import elaborate, fingerprint, pickling
-from tlpool.core.measurement import (
-    Card,
-    CaseOpened,
-    Export,
-    Exported,
-    Launch,
-    Load,
-    Loaded,
-    Measurement,
-    OpenCase,
-)
+from tlpool.core import measurement
+from tlpool.core.measurement import Card, CaseOpened, Exported, Loaded, Measurement
 from tlpool.core.messages import Call, Context
 from tlpool.jobs import Job
 from tlpool.results import TrialStatus
@@ -91,7 +82,7 @@ class Bench:
             return False
         return True
 
-    def open(self, step: OpenCase) -> CaseOpened:
+    def open(self, step: measurement.OpenCase) -> CaseOpened:
         self._likely = self._workload = self._tuner = None
         filled: dict[int, bytes] = {}
 
@@ -153,7 +144,7 @@ class Bench:
                 work.flaw(work.expected, work.written())
                 timing.on_gpu(lambda: None, lambda: None, 1)
 
-    def load(self, step: Load) -> Loaded:
+    def load(self, step: measurement.Load) -> Loaded:
         key = step.request.key
         if key not in self._kernels:
             folder = Path(tempfile.mkdtemp(dir=self._scratch), key)
@@ -164,7 +155,7 @@ class Bench:
         self._workload_for(self._kernels[key])
         return Loaded()
 
-    def run(self, step: Launch) -> Measurement:
+    def run(self, step: measurement.Launch) -> Measurement:
         kernel = self._kernels[step.key]
         flaw, written = self._launch_once(kernel, step.check)
         if flaw:  # an earlier kernel may have scribbled on the inputs or on the reference's outputs
@@ -188,7 +179,7 @@ class Bench:
         work.restore(written)
         return Measurement(TrialStatus.OK, None, tuple(samples))
 
-    def export(self, step: Export) -> Exported:
+    def export(self, step: measurement.Export) -> Exported:
         assert self._tuner is not None
         root = Path(tempfile.mkdtemp(dir=self._scratch))
         return self._tuner.export(self._kernels[step.key], step.config, step.latency_ms, root)

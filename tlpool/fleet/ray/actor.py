@@ -22,10 +22,8 @@ class NodeActor:
         self._event: queue.SimpleQueue[bytes | str] = queue.SimpleQueue()
         self._cache: Cache | None = None
 
-    def describe(self, same_code: bool = False) -> tuple[placement.NodeFacts, int]:
+    def describe(self) -> tuple[placement.NodeFacts, int]:
         """Also how many compiles the node has memory for."""
-        if not same_code:  # a caller from before that check
-            raise RuntimeError("its tlpool is newer than the caller's. Install the same one everywhere")
         return placement.own_facts(), capacity.cores_for_memory()
 
     def start(self, commands: Sequence[bytes], settings: Mapping[str, str]) -> None:

@@ -51,7 +51,7 @@ class ActorClient:
 
     def describe(self) -> tuple[NodeFacts, int]:
         self.require_same_code()
-        described: tuple[NodeFacts, int] = self.call("describe", True, timeout=_START_SECONDS)
+        described: tuple[NodeFacts, int] = self.call("describe", timeout=_START_SECONDS)
         return described
 
     def run_worker(self, start: messages.Start) -> Iterator[messages.Event]:

@@ -1,7 +1,6 @@
 """The fleet on a cluster: one worker a node, on cores that follow the queues."""
 
 import contextlib
-import logging
 import threading
 import time
 from collections import Counter
@@ -11,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from tlpool.cache.store import Cache, CacheError
 from tlpool.core import messages, retry
 from tlpool.core.gpus import Profile
-from tlpool.errors import SetupError
+from tlpool.errors import SetupError, log
 from tlpool.fleet import interface, placement, self_test
 from tlpool.fleet.eligibility import Eligibility
 from tlpool.fleet.placement import Node
@@ -24,8 +23,6 @@ from tlpool.process.handle import WorkerGone
 TICK_SECONDS = 0.1
 NODES_SECONDS = 1.0
 RETIRE_SECONDS = 30.0  # an idle actor stops an autoscaler from removing its node
-
-log = logging.getLogger("tlpool")
 
 
 class ClusterFleet:
