@@ -120,8 +120,10 @@ class Pool:
             for _ in futures:
                 tell(done.get().outcome())  # raises a set-up error now, and not after the rest
         except KeyboardInterrupt:
+            cancel_all(futures)
             while not done.empty():
-                tell(done.get().outcome())
+                if not (future := done.get()).cancelled():
+                    tell(future.result())
             raise
         finally:
             cancel_all(futures)

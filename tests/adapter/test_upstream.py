@@ -11,7 +11,6 @@ import tlpool
 from tests.support import commands, stock
 from tlpool.adapter import upstream
 from tlpool.adapter.releases import known, speedups
-from tlpool.cache import entries
 from tlpool.process import limits
 
 PACKAGE = Path(tlpool.__file__).parent
@@ -126,7 +125,7 @@ def test_a_name_outside_the_table_is_refused():
 
 
 def test_the_lists_of_releases_and_of_speedups_agree():
-    assert known.RELEASES == entries.KNOWN_VERSIONS == tuple(speedups.DIGESTS)
+    assert tuple(speedups.DIGESTS) == known.RELEASES
     assert tuple(speedups.RELIES_ON) == limits.SPEEDUPS
 
 
@@ -166,3 +165,24 @@ def test_the_table_is_true_of_the_release_and_a_patch_is_undone(version):
     lines = done.stdout.splitlines()
     assert [line for line in lines if line.startswith("wrong:")] == []
     assert lines[-2:] == ["hooked True 7", f"{version} True"], done.stderr[-3000:]
+
+
+def test_a_pre_release_comes_before_its_release():
+    assert [known.is_between(version, last="0.1.15") for version in ("0.1.16.dev1", "0.1.16rc1")] == [
+        True,
+        True,
+    ]
+    assert not any(
+        known.is_between(version, last="0.1.15") for version in ("0.1.16.post1", "0.1.16+dev", "0.2.0a1")
+    )
+
+
+@pytest.mark.slow
+def test_an_unknown_release_may_rewrite_out_idx():
+    code = """
+        import types, tilelang
+        from tlpool.adapter.releases import versions
+        for tilelang.__version__ in ("0.1.16", "0.1.16.dev1", "0.3.0"):
+            print(versions.other_out_idx(types.SimpleNamespace(attrs={}, params="ab"), [-1]))
+        """
+    assert stock.python(code).split() == ["[]", "[[1]]", "[[1]]"]

@@ -184,3 +184,12 @@ def test_runs_add_up_to_each_kernel_once_in_the_order_first_asked(tmp_path_facto
 def test_check_says_that_a_machine_without_nvcc_can_hit_no_cuda_kernel(tmp_path):
     printed = commands.tlpool("check", SAMPLE, "--cache-dir", tmp_path, status=1, CUDA_HOME=tmp_path).stdout
     assert (printed.count("This machine has no nvcc"), printed.splitlines()[-1]) == (2, "3 kernels: 3 miss")
+
+
+@pytest.mark.slow
+def test_check_refuses_a_list_of_caches_that_this_tilelang_cannot_read(tmp_path):
+    roots = f"{tmp_path}/a:{tmp_path}/b"
+    done = commands.tlpool(
+        "check", caches.SAMPLES / "v1.tlrec", version="0.1.12", status=2, TILELANG_CACHE_DIR=roots
+    )
+    assert "list of folders" in done.stderr

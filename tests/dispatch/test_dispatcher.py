@@ -8,13 +8,15 @@ import pytest
 from msgspec.structs import replace
 
 from tests.support import caches
-from tlpool import Job
+from tlpool import Job, Pool, Result
 from tlpool.cache.store import Cache
 from tlpool.core import gpus, messages, recording
 from tlpool.core.messages import Elaborated, KernelRequest, Outcome
 from tlpool.dispatch.dispatcher import Dispatcher
 from tlpool.dispatch.executor import Executor, JobGroup
+from tlpool.dispatch.job_state import JobFuture
 from tlpool.fleet.interface import WorkerLeft, WorkerMessage, WorkerOffer
+from tlpool.pool import executor_of
 from tlpool.results import Status
 
 FIRST, SECOND, _ = (kernel.request for kernel in recording.read(caches.SAMPLES / "v1.tlrec"))
@@ -119,3 +121,43 @@ def test_tir_goes_only_to_a_worker_that_lacks_it(script, requests):
     script.emit(WorkerLeft("a", "it died"))
     script.join("b")
     assert {script.next(messages.Build)[1].request.tir for _ in requests} == {each.tir for each in requests}
+
+
+def test_a_key_that_is_built_from_start_to_end_during_a_lookup_is_not_built_again(script):
+    began, go_on = script.stall(SECOND)
+    later = script.job(FIRST, SECOND)
+    assert began.wait(30)
+    earlier = script.job(FIRST)
+    for request, then in ((FIRST, lambda: (earlier.result(30), go_on.set())), (SECOND, lambda: None)):
+        _, build = script.next(messages.Build)
+        assert build.request.key == request.key
+        entry = replace(caches.kernel("a"), path=request.entry)
+        script.emit(WorkerMessage("a", messages.Built(build.id, WELL, (entry,))))
+        then()
+    assert [artifact.status for artifact in later.result(30).artifacts] == ["cached", "built"]
+
+
+def test_the_cache_is_used_though_the_executors_have_stopped(script):
+    """Python stops them when the main thread ends, and other threads may go on."""
+    script.executor.dispatcher._readers.shutdown()
+    script.executor.dispatcher._publishers.shutdown()
+    future = script.job(FIRST)
+    entry = replace(caches.kernel("a"), path=FIRST.entry)
+    script.emit(WorkerMessage("a", messages.Built(script.next(messages.Build)[1].id, WELL, (entry,))))
+    assert future.result(30).status == "built"
+
+
+def test_ctrl_c_cancels_the_jobs_before_the_callback_gets_the_rest(cache, monkeypatch):
+    futures, seen = [JobFuture(Job("kernels:any"), "cpu") for _ in range(3)], []
+    for future in futures[:2]:
+        future.set_result(Result(job=future.job, gpu="cpu", status=Status.CACHED))
+
+    def on_result(result):
+        seen.append(futures[2].cancelled())
+        if len(seen) == 1:
+            raise KeyboardInterrupt
+
+    with Pool("cpu", cache) as pool, pytest.raises(KeyboardInterrupt):
+        monkeypatch.setattr(executor_of(pool), "submit", lambda *_: futures)
+        pool.warm([], on_result=on_result)
+    assert seen == [False, True]

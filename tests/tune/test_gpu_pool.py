@@ -8,7 +8,7 @@ import pytest
 
 from tlpool.core import gpus
 from tlpool.core.measurement import Card
-from tlpool.core.messages import Context
+from tlpool.core.messages import JobEnvironment
 from tlpool.fleet.gpu_connection import LocalGpuConnection
 from tlpool.process.handle import WorkerGone
 from tlpool.tune.gpu_pool import GpuPool
@@ -73,5 +73,5 @@ def test_a_gpu_process_that_cannot_import_torch_says_so(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
     connection = LocalGpuConnection("")
     with pytest.raises(WorkerGone, match="cannot start: ImportError: no libcudart"):
-        GpuRunner(connection, Context(gpus.resolve("cpu"), {}), None, 60, 60).open()
+        GpuRunner(connection, JobEnvironment(gpus.resolve("cpu"), {}), None, 60, 60).open()
     connection.close()

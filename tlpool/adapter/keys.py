@@ -9,6 +9,7 @@ import threading
 import zlib
 from collections.abc import Callable
 from contextvars import ContextVar
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -141,6 +142,12 @@ def to_call(request: Request) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
             compile_flags=request.compile_flags,
         )
     return call
+
+
+def load(request: Request, entry: Path) -> Any:
+    """The kernel in that entry, wherever TileLang's own cache is. It never compiles."""
+    cache, (func, out_idx, *_), options = to_call(request)
+    return versions.load_entry(cache, request.key, entry, func=func, out_idx=out_idx, **options)
 
 
 def _param(buffer: Any, var: Any) -> Param:

@@ -52,9 +52,12 @@ class Toolchain(msgspec.Struct, frozen=True):
 
 def entry_path(version: str, machine: str, key: str) -> str:
     """Where that TileLang keeps a kernel, relative to a cache root."""
+    return f"{folder_name(version)}/linux-{machine}/kernels/{key}"
+
+
+def folder_name(version: str) -> str:
     public, _, local = version.partition("+")
-    folder = "_".join([public, *re.findall(r"[^\W_]+", local)])
-    return f"{folder}/linux-{machine}/kernels/{key}"
+    return "_".join([public, *re.findall(r"[^\W_]+", local)])
 
 
 def describe() -> Toolchain:

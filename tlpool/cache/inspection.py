@@ -8,7 +8,6 @@ from collections.abc import Iterator
 import msgspec
 
 from tlpool.core import build_context, request
-from tlpool.core.build_context import BuildContext
 from tlpool.core.messages import Entry
 from tlpool.results import Param
 
@@ -66,13 +65,13 @@ def nvcc(entry: Entry) -> str | None:
     return next(_after(b"Cuda compilation tools, release ", rb"[\d.]+, V([\d.]+)", entry), None)
 
 
-def context(entry: Entry) -> BuildContext:
+def context(entry: Entry) -> build_context.BuildContext:
     if build_context.FILE in entry.files:
         return build_context.decode(entry.files[build_context.FILE])
-    return BuildContext(nvcc=nvcc(entry))
+    return build_context.BuildContext(nvcc=nvcc(entry))
 
 
-def with_context(entry: Entry, built: BuildContext) -> Entry:
+def with_context(entry: Entry, built: build_context.BuildContext) -> Entry:
     """With a plain context, the entry stays just as TileLang would have written it."""
     if built.is_plain and built.nvcc in (None, nvcc(entry)):
         return entry

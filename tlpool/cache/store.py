@@ -18,7 +18,6 @@ import psutil
 
 from tlpool.cache import entries, inspection
 from tlpool.core import build_context
-from tlpool.core.build_context import BuildContext
 from tlpool.core.messages import Entry
 from tlpool.core.retry import UNSEEN, CacheRetry
 from tlpool.errors import SetupError
@@ -36,7 +35,7 @@ class Found(NamedTuple):
     root: Path
     path: Path
     damage: str | None
-    context: BuildContext = BuildContext()
+    context: build_context.BuildContext = build_context.BuildContext()
 
 
 def roots_from(setting: str | os.PathLike[str] | None) -> tuple[Path, ...]:
@@ -98,7 +97,7 @@ class Cache:
                 return found
         return None
 
-    def find(self, path: str, context: BuildContext | None = None) -> Path | None:
+    def find(self, path: str, context: build_context.BuildContext | None = None) -> Path | None:
         """The whole entry that TileLang would load, unless it is stale. A damaged one is moved aside."""
         found = self._find(path, self.roots)
         return found.path if found and not (context and context.differences(found.context)) else None

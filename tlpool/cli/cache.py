@@ -49,12 +49,12 @@ def verify(
     cache_dir: options.CacheDir = None,
 ) -> None:
     """Check every entry. Exits with 1 if damage remains."""
+    from tlpool.cache import entries
     from tlpool.cache.admin import inventory, verification
-    from tlpool.commands import cache_admin
 
     cache, items, complete = _scan(cache_dir)
     items = [item for item in items if item.kind not in inventory.LEFTOVERS]
-    unknown = Counter(item.tilelang for item in items if not cache_admin.has_known_layout(item))
+    unknown = Counter(i.tilelang for i in items if i.tilelang and not entries.has_known_layout(i.path))
     items = [item for item in items if item.tilelang not in unknown]
     repaired = remaining = 0
     for damage in verification.verify(cache, items, repair):

@@ -1,7 +1,10 @@
 """`tlpool check`."""
 
+import json
+import os
 import shlex
 import shutil
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
@@ -61,14 +64,10 @@ def check(
             )
         _check_command(command, gpu or (), cache_dir)
 
-    from collections import Counter
-    from itertools import chain
-
-    from tlpool.cache.lookup import Finding
     from tlpool.cache.store import Cache, roots_from
     from tlpool.commands import check
     from tlpool.reports import files
-    from tlpool.sources.job_groups import losses, read
+    from tlpool.sources.job_groups import read
 
     if report:
         if report.suffix.lower() != ".json":
@@ -77,13 +76,8 @@ def check(
     named = check.Sources(sources or (), gpu or (), address, workers, timeout)
     groups = read(named.paths, named.gpus)
     results = []
-    lost = [
-        check.Checked(str(rest.job), rest.gpu, None, Finding("failed", (str(rest.error),)))
-        for rest in losses(groups)
-    ]
     scope = check.Scope(bool(cache_dir), own_variables=True, own_gpu=not gpu)
-    checked = check.check(groups, Cache(roots_from(cache_dir)), named, scope)
-    for each in chain(checked, lost):
+    for each in check.check(groups, Cache(roots_from(cache_dir)), named, scope):
         results.append(each)
         display.say(each.finding.describe(f"{each.label} for {each.gpu}"))
     found = Counter(str(each.finding.status) for each in results)
@@ -95,8 +89,6 @@ def check(
 
 
 def _check_command(command: Sequence[str], gpu: Sequence[str], cache_dir: str | None) -> NoReturn:
-    import os
-
     from tlpool.cache.store import roots_from
     from tlpool.intercept import launch
     from tlpool.process.session import Notice
@@ -110,8 +102,6 @@ def _check_command(command: Sequence[str], gpu: Sequence[str], cache_dir: str | 
 
 
 def _write(path: Path, counts: dict[str, int], results: Sequence["Checked"]) -> None:
-    import json
-
     rows = [
         {
             "kernel": r.label,

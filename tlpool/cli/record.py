@@ -76,5 +76,4 @@ def watch(
 
 def say(text: str) -> None:
     """Standard output is the program's."""
-
     display.complain(f"tlpool: {text}")

@@ -1,6 +1,8 @@
 """`tlpool tune`."""
 
+import time
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -34,9 +36,6 @@ def tune(
     placement: options.Placement = options.PlacementChoice.DEFAULT,
 ) -> None:
     """Build, check and time every config, and keep the best of each case."""
-    import time
-    from dataclasses import replace
-
     from tlpool.core import gpus
     from tlpool.dispatch.calls import check_files
     from tlpool.jobs import Job

@@ -5,18 +5,8 @@ import re
 from tlpool.errors import SetupError
 
 _SECONDS = {"s": 1, "min": 60, "h": 3600, "d": 86400, "w": 604800}
-_AGE_UNITS = {
-    spelling: _SECONDS[unit]
-    for unit, words in (
-        ("s", "sec second"),
-        ("min", "min minute"),
-        ("h", "hour"),
-        ("d", "day"),
-        ("w", "week"),
-    )
-    for word in words.split()
-    for spelling in (unit, word, f"{word}s")
-}
+_WORDS = {"sec": "s", "second": "s", "min": "min", "minute": "min", "hour": "h", "day": "d", "week": "w"}
+_AGE_UNITS = _SECONDS | {word + s: _SECONDS[unit] for word, unit in _WORDS.items() for s in ("", "s")}
 _SIZE_UNITS = {"b": 1} | {
     letter + ending: base**power
     for power, letter in enumerate("kmgt", 1)

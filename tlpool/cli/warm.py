@@ -1,5 +1,6 @@
 """`tlpool warm`."""
 
+import time
 from pathlib import Path
 from typing import Annotated
 
@@ -25,8 +26,6 @@ def warm(
     replicate: options.Replicate = False,
 ) -> None:
     """Build every kernel of the sources into TileLang's cache."""
-    import time
-
     from tlpool.pool import Pool
     from tlpool.reports import files
     from tlpool.results import Report, Result, Status

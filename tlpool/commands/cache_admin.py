@@ -1,17 +1,14 @@
 """What the cache commands need from outside a cache: the keys of some sources, and this machine's tools."""
 
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from tlpool.adapter.toolchain import Toolchain
-from tlpool.cache import entries
+from tlpool.adapter.toolchain import Toolchain, folder_name
 from tlpool.cache.admin.bundle import Needs
 from tlpool.cache.admin.inventory import Item, ItemKind
 from tlpool.cache.store import Cache
 from tlpool.commands import check
 from tlpool.core import recording
-from tlpool.core.recording import Recorded
 from tlpool.errors import SetupError
 from tlpool.sources import job_groups
 
@@ -27,9 +24,11 @@ def wanted(cache: Cache, items: Sequence[Item], sources: check.Sources) -> Sourc
     """A recording's keys count both as they were recorded and as this machine would make them."""
     groups = job_groups.read(sources.paths, sources.gpus)
     kernels = (job.kernel for group in groups for job in group.jobs)
-    aliases = {k.kernel.request.key: k.kernel.request.aliases for k in kernels if isinstance(k, Recorded)}
+    aliases = {
+        k.kernel.request.key: k.kernel.request.aliases for k in kernels if isinstance(k, recording.Recorded)
+    }
     held = {item.key for item in items if item.kind is ItemKind.KERNEL}
-    found = SourceKeys(failed=[str(rest.error) for rest in job_groups.losses(groups)])
+    found = SourceKeys()
     for each in check.check(groups, cache, sources):
         label = f"{each.label} for {each.gpu}"
         if each.key is None:
@@ -61,16 +60,12 @@ def to_keep(cache: Cache, items: Sequence[Item], sources: check.Sources) -> Sour
     return found
 
 
-def has_known_layout(item: Item) -> bool:
-    return item.tilelang is None or entries.has_known_layout(item.path)
-
-
 def describe(needs: Needs) -> str:
     parts = [
         f"TileLang {needs.tilelang}",
         *(f"{name} {version}" for name, version in needs.compilers.items()),
     ]
-    parts += [needs.platform, *[f"glibc {_dotted(needs.glibc)} or later"] * bool(needs.glibc)]
+    parts += [needs.platform, *[f"glibc {'.'.join(map(str, needs.glibc))} or later"] * bool(needs.glibc)]
     who = "1 entry" if needs.entries == 1 else f"{needs.entries:,} entries"
     return f"{who} for {', '.join(needs.gpus)} need{'s' * (needs.entries == 1)} {', '.join(parts)}"
 
@@ -79,7 +74,7 @@ def lacks(here: Toolchain, needs: Needs) -> Iterator[str]:
     """What this machine has in place of each thing that is needed."""
     if here.tilelang is None:
         yield "no TileLang"
-    elif _words(here.tilelang) != _words(needs.tilelang):  # a folder's name spells a version its own way
+    elif folder_name(here.tilelang) != needs.tilelang:
         yield f"TileLang {here.tilelang}"
     if needs.compilers.get("nvcc", here.nvcc) != here.nvcc:
         yield f"nvcc {here.nvcc}" if here.nvcc else "no nvcc"
@@ -87,11 +82,3 @@ def lacks(here: Toolchain, needs: Needs) -> Iterator[str]:
         yield f"linux-{here.machine}"
     if tuple(here.glibc_numbers()) < needs.glibc:
         yield f"glibc {here.glibc}" if here.glibc else "no glibc"
-
-
-def _dotted(numbers: Sequence[int]) -> str:
-    return ".".join(map(str, numbers))
-
-
-def _words(version: str) -> list[str]:
-    return re.findall(r"[^\W_]+", version)

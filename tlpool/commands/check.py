@@ -6,7 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from tlpool.adapter import context, toolchain
+from tlpool.adapter import context, environment, toolchain, upstream
 from tlpool.cache import notes
 from tlpool.cache.lookup import Finding, Lookup
 from tlpool.cache.store import Cache
@@ -70,6 +70,8 @@ def check(
         yield (
             replace(each, finding=Finding("unbuildable", (causes[each.key],))) if each.key in causes else each
         )
+    for rest in (group.lost for group in groups if group.lost):
+        yield Checked(str(rest.job), rest.gpu, None, Finding("failed", (str(rest.error),)))
 
 
 def _found(groups: Sequence[JobGroup], cache: Cache, sources: Sources, scope: Scope) -> Iterator[Checked]:
@@ -88,6 +90,8 @@ def _recorded(
     recorded: Sequence[Recorded], lookup: Lookup, destination: Destination, scope: Scope
 ) -> Iterator[Checked]:
     here = toolchain.describe()
+    if scope.own_variables and here.tilelang:
+        upstream.admit(here.tilelang, environment.setting(environment.CACHE_DIR))
     other_gpu = scope.own_gpu and this_machine.other_gpu([each.kernel for each in recorded])
     for each in recorded:
         request = each.kernel.request

@@ -10,7 +10,6 @@ from tlpool.core import gpus
 from tlpool.core.gpus import Profile
 from tlpool.errors import SetupError
 from tlpool.fleet import placement, self_test
-from tlpool.fleet.placement import Node, NodeFacts
 from tlpool.jobs import Job
 from tlpool.pool import Pool, scratch_cache, uses_cluster
 from tlpool.process import capacity, limits
@@ -19,8 +18,8 @@ from tlpool.results import headline
 
 @dataclass(frozen=True)
 class NodeRow:
-    node: Node
-    facts: NodeFacts | None
+    node: placement.Node
+    facts: placement.NodeFacts | None
     self_test_error: str | None
     gpus: Sequence[str]
 
@@ -68,11 +67,13 @@ def _here(profiles: Sequence[Profile], faults: list[str]) -> NodeRow:
                 else:
                     error = headline(result.error)
                     faults.append(
-                        f"A self-test kernel for {result.gpu} was not built: {error} Mend that compiler."
+                        f"A self-test kernel for {result.gpu} was not built: {error} Fix that compiler."
                     )
     except SetupError as problem:
         faults.append(error := str(problem))
-    return NodeRow(Node("", socket.gethostname(), None, capacity.default_cores()), facts, error, good)
+    return NodeRow(
+        placement.Node("", socket.gethostname(), None, capacity.default_cores()), facts, error, good
+    )
 
 
 def _cluster(
@@ -80,7 +81,7 @@ def _cluster(
 ) -> list[NodeRow]:
     from tlpool.fleet.ray.survey import survey
 
-    def self_test_profile(node: Node) -> Profile:
+    def self_test_profile(node: placement.Node) -> Profile:
         fitting = [profile for profile in profiles if placement.fits(node, profile, policy)]
         return (fitting or _labelled([node]) or profiles or [gpus.resolve("H100")])[0]
 
@@ -92,7 +93,7 @@ def _cluster(
         for node, _, error in answers
         if error
     ]
-    types: dict[Node, list[str]] = {node: [] for node in nodes}
+    types: dict[placement.Node, list[str]] = {node: [] for node in nodes}
     caller = placement.own_facts()
     unknown = sorted({node.label for node in nodes if node.label and not gpus.find(node.label)})
     faults += [
@@ -114,5 +115,5 @@ def _cluster(
     return [NodeRow(node, facts, error, types[node]) for node, facts, error in answers]
 
 
-def _labelled(nodes: Sequence[Node]) -> list[Profile]:
+def _labelled(nodes: Sequence[placement.Node]) -> list[Profile]:
     return gpus.distinct([profile for node in nodes if node.label and (profile := gpus.find(node.label))])

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from tlpool.core.messages import Call, Code, Context, Entry, Heartbeat, Message
+from tlpool.core.messages import Call, Code, Entry, Heartbeat, JobEnvironment, Message
 from tlpool.core.request import Request
 from tlpool.jobs import Job
 from tlpool.results import TrialStatus
@@ -16,7 +16,7 @@ PASS_CONFIGS = "pass_configs"  # as in TileLang, this key of a config is not an 
 MAX_TENSOR_BYTES = 512 << 20  # of the tensors that one case's functions hold
 
 # By text, since that is all that a saved trial or a compiler gives.
-_PASSING = re.compile(
+_TRANSIENT = re.compile(
     r"out[ _]of[ _]memory|MemoryError|MemoryAllocation|ALLOC(ATION)?_FAILED|bad_alloc|allocate memory"
     r"|No space left|quota exceeded|Too many open files|temporarily unavailable|start new thread"
     r"|Stale file handle|Input/output error|busy or unavailable|uncorrectable (ECC|NVLink)|ECC_?UNCORRECTABLE"
@@ -26,9 +26,9 @@ _PASSING = re.compile(
 )
 
 
-def is_passing(error: str | None) -> bool:
+def is_transient(error: str | None) -> bool:
     """Whether a failure may come from the machine's state, and so says nothing about a config."""
-    return bool(_PASSING.search(error or ""))
+    return bool(_TRANSIENT.search(error or ""))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -71,7 +71,7 @@ class TensorData(msgspec.Struct, frozen=True):
 class Begin(Message, frozen=True):
     """The first step of each process. Answered by a `Card`."""
 
-    context: Context
+    context: JobEnvironment
 
 
 class OpenCase(Message, frozen=True):
@@ -153,8 +153,8 @@ class Measurement(Message, frozen=True, tag="Ran"):  # the tag is in saved trial
     samples: tuple[float, ...] = ()  # milliseconds
 
     @property
-    def is_passing(self) -> bool:
-        return self.status is not TrialStatus.WRONG and is_passing(self.error)
+    def is_transient(self) -> bool:
+        return self.status is not TrialStatus.WRONG and is_transient(self.error)
 
 
 class Exported(Message, frozen=True):

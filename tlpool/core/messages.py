@@ -29,7 +29,7 @@ class Entry(msgspec.Struct, frozen=True):
     files: dict[str, bytes]
 
 
-class Context(msgspec.Struct, frozen=True):
+class JobEnvironment(msgspec.Struct, frozen=True):
     """All that a kernel's key depends on besides the call itself."""
 
     profile: Profile
@@ -60,7 +60,7 @@ class Global(msgspec.Struct, frozen=True):
 
 
 class Call(msgspec.Struct, frozen=True):
-    context: Context
+    environment: JobEnvironment
     origin: Origin
     parts: tuple[bytes, ...]  # of the pickled job; jobs share those that are equal
     state: tuple[Global, ...] = ()

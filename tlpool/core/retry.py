@@ -11,16 +11,16 @@ from typing import TypeVar
 
 # For lost work: a task, a worker's start, a self-test, a copy to a node.
 ATTEMPTS = 4
-# A failure that may or may not be the work's own is believed once it has come this often: the scheduler
-# starts to isolate a task, a worker gives up on importing TileLang, and tuning on a GPU or on a set-up.
-BELIEVED_AFTER = 2
+# A failure that may not be the work's own counts once it has come this often. The scheduler then starts
+# to isolate a task, a worker gives up on importing TileLang, and tuning gives up on a GPU or a set-up.
+CONFIRMATIONS = 2
 # Seconds between the attempts of a task that met a full scratch disk, which others fill on and off.
 DISK_PAUSES = tuple(2**attempt for attempt in range(ATTEMPTS - 1))
 # Likewise for what passes on a shared file system: stale handles, busy files, and late visibility.
 CACHE_PAUSES = (0.05, 0.1, 0.2, 0.4, 0.8, 1.6)
 CACHE_REST_SECONDS = 30
 UNSEEN = (errno.ENOENT, errno.EEXIST, errno.ENOTEMPTY)  # from a change that this machine does not see yet
-_PASSING = (errno.ESTALE, errno.EBUSY, errno.EAGAIN)
+_TRANSIENT = (errno.ESTALE, errno.EBUSY, errno.EAGAIN)
 
 _T = TypeVar("_T")
 
@@ -48,7 +48,7 @@ class CacheRetry:
                     if settled(result := attempt()):
                         return result
                 except OSError as error:
-                    if error.errno not in _PASSING + also:
+                    if error.errno not in _TRANSIENT + also:
                         raise
                 time.sleep(pause)
             self._rests_until = time.monotonic() + CACHE_REST_SECONDS

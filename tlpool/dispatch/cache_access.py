@@ -1,6 +1,7 @@
 """A pool's reading and writing of its cache. That can take seconds, so the dispatcher's thread does none."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Sequence, Set
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from tlpool.adapter import context
+from tlpool.adapter import context, toolchain
 from tlpool.cache import notes, publishing
 from tlpool.cache.store import Cache, CacheError
 from tlpool.core.messages import Built, KernelRequest
@@ -23,6 +24,7 @@ _RECORDED_CALLBACK = (
     "The kernel was recorded while {} was registered. That changes its binary and not its key, "
     "and a recording holds no code. Build it from a job whose module registers it."
 )
+_OTHER_TOOLCHAIN = "{} was recorded with another TileLang or nvcc, so a program here misses its kernels."
 
 
 @dataclass
@@ -43,7 +45,7 @@ class CacheAccess:
     ) -> LookedUp:
         """The keys in `building` are passed over."""
         found = LookedUp([], {}, [])
-        if isinstance(recorded := state.future.job.kernel, Recorded):
+        if recorded := state.recorded:
             asked = [self._recorded(recorded, state, found.warnings)]
         for each in asked:
             if each.request and not each.error:
@@ -59,9 +61,7 @@ class CacheAccess:
         if not built.outcome.status.ok:
             return KeyOutcome(built.outcome.status, built.outcome.error, rejected=built.outcome.rejected)
         # A recording is built with the headers of its node.
-        if isinstance(state.future.job.kernel, Recorded) and (
-            reasons := request.context.differences(built.context)
-        ):
+        if state.recorded and (reasons := request.context.differences(built.context)):
             error = (
                 f"This machine and node {node} differ in {reasons[0].partition(': ')[0]}. Make them match."
             )
@@ -72,13 +72,19 @@ class CacheAccess:
         except Exception as error:
             return KeyOutcome(Status.FAILED, str(error))
 
+    @functools.cached_property
+    def _toolchain(self) -> toolchain.Toolchain:
+        return toolchain.describe()
+
     def _recorded(self, recorded: Recorded, state: JobState, warnings: list[str]) -> KernelRequest:
         request = recorded.kernel.request
         if request.callbacks:
             return KernelRequest(request, _RECORDED_CALLBACK.format(request.callbacks[0]))
-        here = context.recorded(request, state.call.context.env)
+        here = context.recorded(request, state.call.environment.env)
         if self.on_cluster:  # the nodes' nvcc counts, and the caller may have another
             here = replace(here, nvcc=None)
+        elif self._toolchain.would_ask(request) != request:
+            warnings.append(_OTHER_TOOLCHAIN.format(recorded.source))
         if objection := state.submission.destination.objection(recorded.kernel.cache_dir):
             warnings.append(objection)  # only a warning, since that may be another machine's folder
         return KernelRequest(replace(request, context=here))
@@ -105,7 +111,8 @@ class CacheAccess:
 
 def _entry(status: Status, path: Path, request: Request, usage: Usage, keep: bool = False) -> KeyOutcome:
     remains = request.backend == "cutedsl" and not os.path.exists(path / CUTEDSL_CUBIN)
-    return KeyOutcome(status, None, path, usage, False, request if keep else None, request.aliases, remains)
+    entries = request.entry, *request.alias_entries
+    return KeyOutcome(status, None, path, usage, False, request if keep else None, entries, remains)
 
 
 def _objection(request: Request, moved_to: str | None, state: JobState, warnings: list[str]) -> str | None:

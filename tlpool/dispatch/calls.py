@@ -13,7 +13,7 @@ from tlpool.adapter import callbacks, context, environment
 from tlpool.adapter.user_code import module_state, pickling
 from tlpool.core import user_files
 from tlpool.core.gpus import Profile, resolve
-from tlpool.core.messages import Call, Code, Context, Global, Origin
+from tlpool.core.messages import Call, Code, Global, JobEnvironment, Origin
 from tlpool.core.recording import Recorded
 from tlpool.errors import SetupError, nearest
 from tlpool.jobs import Job
@@ -41,7 +41,7 @@ class Packer:
         env = {name: value for name, value in now.items() if then.get(name) != value}
         env |= environment.forwarded() | ({environment.CACHE_DIR: cache_dir} if cache_dir else {})
         unset = sorted(then.keys() - now.keys())
-        self._context = Context(profile, env, tuple(unset), context.working_folder())
+        self._environment = JobEnvironment(profile, env, tuple(unset), context.working_folder())
         self._variables = now
         self._states: dict[int, tuple[object, tuple[Global, ...]]] = {}
         self._own_path = user_files.own_path()
@@ -51,8 +51,8 @@ class Packer:
 
     def pack(self, job: Job) -> tuple[Call, Code | None]:
         if isinstance(job.kernel, Recorded):  # built under the recorded settings, and with no code
-            then = environment.as_recorded(job.kernel.kernel.env, self._context.env)
-            return Call(structs.replace(self._context, env=then), Origin(None, None, ()), ()), None
+            then = environment.as_recorded(job.kernel.kernel.env, self._environment.env)
+            return Call(structs.replace(self._environment, env=then), Origin(None, None, ()), ()), None
         by_name, origin = self._by_name(job)
         try:
             pickled = pickling.dumps(by_name)
@@ -64,7 +64,7 @@ class Packer:
                 "Describe tensors with tlpool.Tensor, and pass other large data as a file's name."
             )
         if self._snapshots is None:
-            return Call(self._context, origin, pickled.parts, self._state(job, origin)), None
+            return Call(self._environment, origin, pickled.parts, self._state(job, origin)), None
         first = os.path.basename(origin.file) if origin.file else None
         names = pickled.modules | {name for name in (first, (origin.module or "").partition(".")[0]) if name}
         key = (origin.path, frozenset(names | self._flag_names(job)))
@@ -74,9 +74,11 @@ class Packer:
         shipped = self._snapshots[key].code
         # A node has an environment of its own, so it is sent the variables that the user's code names.
         named = self._snapshots[key].mentioned | user_files.mentions(pickled.parts[0])
-        env = {name: value for name, value in self._variables.items() if name in named} | self._context.env
+        env = {
+            name: value for name, value in self._variables.items() if name in named
+        } | self._environment.env
         return Call(
-            structs.replace(self._context, env=env),
+            structs.replace(self._environment, env=env),
             structs.replace(origin, code=shipped.digest),
             pickled.parts,
             self._state(job, origin),

@@ -10,6 +10,7 @@ import contextlib
 import itertools
 import queue
 import threading
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
@@ -21,7 +22,6 @@ from msgspec import structs
 from tlpool.cache.store import Cache
 from tlpool.core import messages
 from tlpool.core.messages import Built, Elaborated, Outcome
-from tlpool.core.recording import Recorded
 from tlpool.core.request import Request
 from tlpool.dispatch import scheduler
 from tlpool.dispatch.cache_access import CacheAccess, LookedUp
@@ -67,8 +67,9 @@ class Dispatcher:
         self._ids = itertools.count()
         self._jobs: dict[int, JobState] = {}
         self._builds: dict[str, _PendingBuild] = {}
-        self._keys: dict[int, str] = {}  # of the builds that have been given out
         self._workers: dict[str, _WorkerState] = {}
+        # By key, while a lookup holds one: whether a build of that key has ended since.
+        self._build_ends = weakref.WeakValueDictionary[str, threading.Event]()
         self._unpublished = 0
         self._served: set[str] = set()
         self._warn_once = lru_cache(None)(log.warning)
@@ -137,16 +138,15 @@ class Dispatcher:
             case Elaborated():
                 self._look_up(message, worker)
             case Built():
-                build = self._builds[self._keys[message.id]]
+                build = self._builds[self._scheduler.key_of(message.id)]
                 if message.outcome.status is Status.TIMEOUT and build.timeout > build.running_with:
                     self._scheduler.lost(message.id, "", strikes=0)  # a job with a longer deadline has joined
                     return
                 self._scheduler.delivered(message.id)
                 self._unpublished += 1
-                work = self._publishers.submit(
-                    self.access.publish, build.request, build.owner, message, worker.node
-                )
-                self._after(work, partial(self._published, message.id, message.outcome, worker.node))
+                work = partial(self.access.publish, build.request, build.owner, message, worker.node)
+                then = partial(self._published, message.id, message.outcome, worker.node)
+                self._in_thread(self._publishers, work, then)
 
     def _act(self, decision: scheduler.Decision) -> None:
         match decision:
@@ -159,26 +159,26 @@ class Dispatcher:
                 if key is not None:
                     self._built(task, outcome, None, KeyOutcome(outcome.status, outcome.error))
                 elif task in self._jobs:
-                    self._looked_up(Elaborated(task, outcome), None, set(), LookedUp([], {}, []))
-            case scheduler.Drop():
-                self._keys.pop(decision.task, None)
-                if not self._scheduler.is_building(decision.key):
-                    self._builds.pop(decision.key, None)
+                    self._looked_up(Elaborated(task, outcome), None, [], LookedUp([], {}, []))
+            case scheduler.Drop() if not self._scheduler.is_building(decision.key):
+                self._builds.pop(decision.key, None)
             case scheduler.Finish():
                 if (state := self._jobs.pop(decision.job, None)) and state.again:
                     state.restart()
                     self._accept(decision.job, state)
                 elif state:
                     result = state.result(self.access.cache)
-                    self._warn(state)
+                    for warning in state.warnings:
+                        self._warn_once(warning)
                     if self._replicators:
-                        self._replicators.submit(self._replicate, state, result)
+                        work = partial(self._replicated, state, result)
+                        self._in_thread(self._replicators, work, partial(_resolve, state.future))
                     else:
                         _resolve(state.future, result)
 
     def _accept(self, job: int, state: JobState) -> None:
         self._jobs[job] = state
-        if isinstance(state.future.job.kernel, Recorded):  # it needs no worker to elaborate it
+        if state.recorded:  # it needs no worker to elaborate it
             self._look_up(Elaborated(job, Outcome(Status.BUILT)), None)
         else:
             self._scheduler.submit(job, state.future.gpu, state.priority)
@@ -225,7 +225,7 @@ class Dispatcher:
             state, request = build.owner, build.request
             if build.holder == run.worker:
                 build.holder, request = None, structs.replace(request, tir=b"", script=b"")
-            build.running_with, self._keys[run.task] = build.timeout, run.key
+            build.running_with = build.timeout
             command = messages.Build(run.task, run.priority, build.timeout, state.call, request, run.parked)
         if state.code:
             self._send_code(run.worker, state.code)
@@ -248,25 +248,26 @@ class Dispatcher:
     def _look_up(self, message: Elaborated, worker: WorkerOffer | None) -> None:
         state = self._jobs[message.id]
         requests = [asked.request for asked in message.asked if asked.request]
-        if isinstance(recorded := state.future.job.kernel, Recorded):
-            requests = [recorded.kernel.request]
-        building = {request.key for request in requests if self._scheduler.is_building(request.key)}
-        work = self._readers.submit(self.access.look_up, state, message.asked, worker, building)
-        self._after(work, partial(self._looked_up, message, worker, building))
+        keys = [request.key for request in ([state.recorded.kernel.request] if state.recorded else requests)]
+        ends = [self._build_ends.setdefault(key, threading.Event()) for key in keys]
+        building = set(filter(self._scheduler.is_building, keys))
+        work = partial(self.access.look_up, state, message.asked, worker, building)
+        self._in_thread(self._readers, work, partial(self._looked_up, message, worker, ends))
 
     def _looked_up(
-        self, message: Elaborated, worker: WorkerOffer | None, building: set[str], found: LookedUp
+        self, message: Elaborated, worker: WorkerOffer | None, ends: list[threading.Event], found: LookedUp
     ) -> None:
         job, name = message.id, worker.worker if worker else None
         if job not in self._jobs or (name and not self._scheduler.holds(name, job)):
             return  # meanwhile it was cancelled, or lost with its worker
-        if not all(map(self._scheduler.is_building, building)):  # such a key may be in the cache by now
+        if any(end.is_set() for end in ends):  # such a key may be in the cache by now
             return self._look_up(message, worker)
         state = self._jobs[job]
         state.elaborated(message.outcome, worker.node if worker else None, found.asked, found.warnings)
         state.outcomes.update(found.outcomes)
-        self._warn(state)
-        if isinstance(state.future.job.kernel, Recorded):
+        for warning in state.warnings:
+            self._warn_once(warning)
+        if state.recorded:
             self._scheduler.submit(job, state.future.gpu, state.priority)
         requests = (asked.request for asked in found.asked if asked.request and not asked.error)
         missing = {request.key: request for request in requests if request.key not in found.outcomes}
@@ -276,9 +277,14 @@ class Dispatcher:
             self._builds[key].timeout = max(self._builds[key].timeout, state.timeout)
             state.again |= request.context != self._builds[key].request.context
 
-    def _after(self, work: Future[Any], then: Callable[[Any], None]) -> None:
-        """Have this thread go on with what another one gives."""
-        work.add_done_callback(lambda _: self._events.put(lambda: then(work.result())))
+    def _in_thread(
+        self, threads: ThreadPoolExecutor, work: Callable[[], Any], then: Callable[[Any], None]
+    ) -> None:
+        """`then` runs on this thread again."""
+        try:
+            threads.submit(work).add_done_callback(lambda done: self._events.put(lambda: then(done.result())))
+        except RuntimeError:  # executors stop with the main thread, which the pool's user may outlive
+            self._events.put(partial(then, work()))
 
     def _published(self, task: int, outcome: Outcome, node: str, key_outcome: KeyOutcome) -> None:
         self._unpublished -= 1
@@ -286,7 +292,7 @@ class Dispatcher:
 
     def _built(self, task: int, outcome: Outcome, node: str | None, key_outcome: KeyOutcome) -> None:
         key, waiters = self._scheduler.built(task)
-        self._keys.pop(task, None)
+        self._build_ends.pop(key, threading.Event()).set()
         if waiters:
             self._jobs[waiters[0]].charge(outcome, node)
             del self._builds[key]
@@ -295,17 +301,16 @@ class Dispatcher:
             if key_outcome.status.ok:  # only the first job has built it
                 key_outcome = replace(key_outcome, status=Status.CACHED)
 
-    def _replicate(self, state: JobState, result: Result) -> None:
+    def _replicated(self, state: JobState, result: Result) -> Result:
         try:
-            self.fleet.replicate(result.gpu, state.entries())
+            self.fleet.replicate(
+                result.gpu, [path for each in state.outcomes.values() for path in each.entries]
+            )
         except Exception as error:
-            reason = f"The kernel was built, but not replicated: {error}"
-            result = replace(result, status=Status.FAILED, error=reason)
-        _resolve(state.future, result)
-
-    def _warn(self, state: JobState) -> None:
-        for warning in state.warnings:
-            self._warn_once(warning)
+            return replace(
+                result, status=Status.FAILED, error=f"The kernel was built, but not replicated: {error}"
+            )
+        return result
 
 
 def _resolve(future: JobFuture, result: Result) -> None:

@@ -38,7 +38,7 @@ class Executor:
         """`env` is the one that the workers start with. `is_named` if the caller has chosen the cache."""
         self.cache, self.dispatcher, self.timeout = cache, dispatcher, timeout
         self.destination = Destination(cache.roots, is_named)
-        self._env = env
+        self._env, self.on_cluster = env, dispatcher.fleet.ships_code
         self._nvcc = toolchain.find_nvcc()
         self.closed = False
         self.pid = os.getpid()
@@ -46,10 +46,6 @@ class Executor:
         self._snapshots: Snapshots = {}
         self._pending: set[Future[Result]] = set()
         self._lock = threading.RLock()
-
-    @property
-    def on_cluster(self) -> bool:
-        return self.dispatcher.fleet.ships_code
 
     def admit(self, profile: Profile) -> None:
         with self._lock:

@@ -10,11 +10,11 @@ from typing import Any
 
 import msgspec
 
-from tlpool.adapter import load
 from tlpool.cache import notes
 from tlpool.cache.store import Cache
 from tlpool.core.build_context import BuildContext
 from tlpool.core.messages import WARNING_MARK, Call, Code, KernelRequest, Outcome
+from tlpool.core.recording import Recorded
 from tlpool.core.request import Request, Usage
 from tlpool.dispatch.destination import Destination
 from tlpool.errors import JobsFailed
@@ -48,7 +48,7 @@ class KeyOutcome:
     usage: Usage = field(default_factory=Usage)
     rejected: bool = False
     request: Request | None = None  # only if the cache cannot hold its note
-    aliases: tuple[str, ...] = ()
+    entries: tuple[str, ...] = ()  # its paths within a cache, one for each of its keys
     compile_remains: bool = False
 
 
@@ -76,7 +76,7 @@ class Submission:
 
 @dataclass(frozen=True, slots=True)
 class _ArtifactRow:
-    """An `KernelRequest` without its TIR, which must not stay in memory."""
+    """A `KernelRequest` without its TIR, which must not stay in memory."""
 
     artifact: Artifact
     tuner: int | None
@@ -100,6 +100,10 @@ class JobState:
     rows: list[_ArtifactRow] = field(default_factory=list)
     outcomes: dict[str, KeyOutcome] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
+
+    @property
+    def recorded(self) -> Recorded | None:
+        return kernel if isinstance(kernel := self.future.job.kernel, Recorded) else None
 
     def charge(self, outcome: Outcome, node: str | None) -> None:
         self.node = node or self.node
@@ -131,13 +135,6 @@ class JobState:
             known: dict[str, Any] = {"name": ""} | {name: getattr(each.request, name) for name in described}
             artifact = Artifact(status=Status.FAILED, error=each.error, config=each.config, **known)
             self.rows.append(_ArtifactRow(artifact, each.tuner, each.at_import))
-
-    def entries(self) -> list[str]:
-        """The paths of its kernels within a cache, under each of their keys."""
-        found = ((each.path, each.aliases) for each in self.outcomes.values() if each.path)
-        return [
-            "/".join([*path.parts[-4:-1], key]) for path, aliases in found for key in (path.name, *aliases)
-        ]
 
     def result(self, cache: Cache) -> Result:
         rows = [replace(row, artifact=self._ended(row.artifact, cache)) for row in self.rows]
@@ -190,4 +187,6 @@ def _load(cache: Cache, key: str, path: Path, request: Request | None = None) ->
         request = note.request
     if request is None or not path.is_dir():
         raise JobsFailed(f"Kernel {key} is no longer in the cache {cache.root}. Submit its job again.")
-    return load.load(request, path)
+    from tlpool.adapter import keys  # which imports TileLang
+
+    return keys.load(request, path)

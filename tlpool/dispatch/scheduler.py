@@ -114,6 +114,9 @@ class Scheduler:
         """False for a message about a task that was since stopped or moved."""
         return worker in self._workers and task in self._workers[worker].tasks
 
+    def key_of(self, task: int) -> str:
+        return self._tasks[task].key or ""
+
     def is_building(self, key: str) -> bool:
         return key in self._builds
 
@@ -232,13 +235,11 @@ class Scheduler:
         The innocent so get through side by side, and the guilty ends up alone, where a loss is its own.
         """
         self._unassign(task)
-        task.strikes = min(
-            task.strikes + strikes, retry.ATTEMPTS if task.limit == 1 else retry.BELIEVED_AFTER
-        )
+        task.strikes = min(task.strikes + strikes, retry.ATTEMPTS if task.limit == 1 else retry.CONFIRMATIONS)
         if task.strikes >= retry.ATTEMPTS:
             self._decisions.append(GiveUp(task.id, task.key, reason))
             return
-        if strikes and task.strikes >= retry.BELIEVED_AFTER:
+        if strikes and task.strikes >= retry.CONFIRMATIONS:
             task.limit = math.ceil(crowd / 2)
         self._enqueue(task)
 

@@ -6,7 +6,6 @@ import threading
 from typing import Protocol
 
 from tlpool.core import gpus
-from tlpool.core.gpus import LocalCard, Profile, visible
 from tlpool.errors import SetupError, log
 from tlpool.process.handle import WorkerGone, WorkerHandle
 
@@ -92,10 +91,10 @@ def _open_lock(path: str) -> int:
         return descriptor
 
 
-def local_gpus(profile: Profile) -> list[GpuConnection]:
+def local_gpus(profile: gpus.Profile) -> list[GpuConnection]:
     if profile.kind == "c":
         return [LocalGpuConnection("")]
-    cards: list[LocalCard] = visible(gpus.local_cards(), os.environ.get("CUDA_VISIBLE_DEVICES"))
+    cards: list[gpus.LocalCard] = gpus.visible(gpus.local_cards(), os.environ.get("CUDA_VISIBLE_DEVICES"))
     fitting = [
         card for card in cards if is_of_type(card.name, f"sm_{card.capability.replace('.', '')}", profile)
     ]
@@ -108,7 +107,7 @@ def local_gpus(profile: Profile) -> list[GpuConnection]:
     return [LocalGpuConnection(card.uuid) for card in fitting if card.name == fitting[0].name]
 
 
-def is_of_type(model: str, arch: str, profile: Profile) -> bool:
+def is_of_type(model: str, arch: str, profile: gpus.Profile) -> bool:
     """A profile that names no card, such as a bare architecture, takes any of that architecture."""
     if profile.kind == "c":
         return True

@@ -2,7 +2,7 @@
 
 from tlpool.adapter.user_code import pickling
 from tlpool.core.gpus import Profile
-from tlpool.core.messages import Call, Context, Origin
+from tlpool.core.messages import Call, JobEnvironment, Origin
 from tlpool.jobs import Job
 
 KERNEL = "tlpool.adapter.own_kernels:tiny"
@@ -10,5 +10,7 @@ KERNEL = "tlpool.adapter.own_kernels:tiny"
 
 def call(profile: Profile) -> Call:
     return Call(
-        Context(profile, {}), Origin(KERNEL.partition(":")[0], None, ()), pickling.dumps(Job(KERNEL)).parts
+        JobEnvironment(profile, {}),
+        Origin(KERNEL.partition(":")[0], None, ()),
+        pickling.dumps(Job(KERNEL)).parts,
     )

@@ -10,7 +10,6 @@ from tlpool.adapter import upstream
 from tlpool.errors import SetupError
 from tlpool.intercept import policies
 from tlpool.process import session
-from tlpool.process.session import Notice, Session
 
 _importing: list[str] = []
 _torch_answers = contextlib.ExitStack()
@@ -24,7 +23,7 @@ def inherit(variable: str) -> None:
 
 
 @contextlib.contextmanager
-def joined(own: Session, finder: Any) -> Iterator[None]:
+def joined(own: session.Session, finder: Any) -> Iterator[None]:
     policies.sessions.append(own)
     sys.meta_path.insert(0, finder)
     try:
@@ -51,12 +50,12 @@ def importing(name: str, execute: Callable[[], None]) -> None:
             _hook()
         except SetupError as error:
             if policies.inherited:
-                policies.stop(Notice.FATAL, str(error))
+                policies.stop(session.Notice.FATAL, str(error))
             raise
     elif (gpu := policies.simulated()) and "torch" in sys.modules:
         from tlpool.adapter.simulated_gpu import device
 
-        device.on_refusal = functools.partial(policies.tell, Notice.ERROR)
+        device.on_refusal = functools.partial(policies.tell, session.Notice.ERROR)
         _torch_answers.callback(device.answer_torch(gpu))
 
 

@@ -35,7 +35,7 @@ def run(command: Sequence[str], env: Mapping[str, str], journal: Journal, warn: 
     except OSError as error:
         hint = f" Write `-- python {command[0]}`." if command[0].lower().endswith(".py") else ""
         raise SetupError(f"The command {command[0]} cannot be run: {error.strerror}.{hint}") from None
-    with contextlib.closing(_SignalProbe(prepare)) as witness:
+    with contextlib.closing(_SignalProbe(prepare)) as probe:
         while True:
             status = program.poll()
             for kind, text in journal.unread():
@@ -46,8 +46,7 @@ def run(command: Sequence[str], env: Mapping[str, str], journal: Journal, warn: 
             if journal.heard[Notice.MISS] or journal.heard[Notice.FATAL]:
                 _end_all(program)
             elif (sent := signal.sigtimedwait({*watched, signal.SIGCHLD}, _POLL_SECONDS)) and (
-                sent.si_signo in watched
-                and not (witness.was_hit() and os.getpgid(program.pid) == os.getpgrp())
+                sent.si_signo in watched and not (probe.was_hit() and os.getpgid(program.pid) == os.getpgrp())
             ):
                 program.send_signal(sent.si_signo)
 

@@ -9,12 +9,10 @@ from pathlib import Path
 from typing import NoReturn
 
 from tlpool.adapter import environment
-from tlpool.adapter.environment import BUILD_SETTINGS, CACHE_DIR
 from tlpool.adapter.user_code.tracebacks import explain
 from tlpool.cache.lookup import Lookup
 from tlpool.cache.store import Cache, roots_from
 from tlpool.core import gpus, recording
-from tlpool.core.gpus import Profile
 from tlpool.core.request import Request
 from tlpool.process.session import Notice, Session
 
@@ -34,7 +32,7 @@ def on_request(make: Callable[[], Request], tuner: str | None, is_loaded: bool =
             if each.output:
                 _record(request, tuner, each, Path(each.output))
         if is_loaded and _is_checking():
-            finding = Lookup(Cache(roots_from(environment.setting(CACHE_DIR)))).of(request)
+            finding = Lookup(Cache(roots_from(environment.setting(environment.CACHE_DIR)))).of(request)
             if finding.status != "hit":
                 stop(Notice.MISS, finding.describe(str(request)))
         tell(Notice.ASKED, request.key)
@@ -54,7 +52,7 @@ def is_recording() -> bool:
     return any(each.output for each in sessions)
 
 
-def simulated() -> Profile | None:
+def simulated() -> gpus.Profile | None:
     return next((each.profile for each in sessions if each.profile), None)
 
 
@@ -81,13 +79,15 @@ def _is_checking() -> bool:
 
 def _record(request: Request, tuner: str | None, session: Session, output: Path) -> None:
     writer = _writers.setdefault(session.journal, recording.RecordingWriter(output))
-    environment.watch_cache(session.settings.get(CACHE_DIR))
+    environment.watch_cache(session.settings.get(environment.CACHE_DIR))
     settings, cache_dir = environment.forwarded(), environment.moved_cache()
-    own = tuple(name for name in BUILD_SETTINGS if settings.get(name) != session.settings.get(name))
+    own = tuple(
+        name for name in environment.BUILD_SETTINGS if settings.get(name) != session.settings.get(name)
+    )
     writer.add(recording.RecordedKernel(request, _gpu_of(request), settings, tuner, cache_dir, own))
 
 
-def _gpu_of(request: Request) -> Profile:
+def _gpu_of(request: Request) -> gpus.Profile:
     """The card's type if the kernel is for it, else the kernel's bare architecture."""
     card = simulated() or environment.card_in_use()
     if card and card.arch == request.arch:

@@ -12,7 +12,6 @@ from typing import NamedTuple
 import psutil
 
 from tlpool.process import capacity, limits, system, tree
-from tlpool.process.tree import Seen
 
 _GIB = 1 << 30
 _RESERVE = 0.06  # of a node's memory. Ray starts to kill at 0.05
@@ -59,14 +58,14 @@ class Watchdog:
             [pids for pids in trees.values() if sum(seen[pid].resident for pid in pids) > least], seen
         )
 
-    def _frozen(self, seen: dict[int, Seen]) -> list[int]:
+    def _frozen(self, seen: dict[int, tree.Seen]) -> list[int]:
         now = time.monotonic()
         # No more than a second: this process may have been stopped with them, as Slurm suspends a job.
         passed, self._looked_at = min(now - self._looked_at, 1), now
         self._stopped = {pid: self._stopped.get(pid, 0) + passed for pid in seen if seen[pid].stopped}
         return [pid for pid, seconds in self._stopped.items() if seconds > limits.silence_seconds() / 2]
 
-    def _weigh(self, trees: list[list[int]], seen: dict[int, Seen]) -> None:
+    def _weigh(self, trees: list[list[int]], seen: dict[int, tree.Seen]) -> None:
         trees = [pids for pids in trees if pids[0] in self._kill_reasons]
         if not trees:
             return

@@ -9,17 +9,16 @@ from tlpool.core import gpus, recording
 from tlpool.dispatch.calls import check_files
 from tlpool.dispatch.executor import JobGroup
 from tlpool.dispatch.unbuildable import tuner_of
-from tlpool.jobs import Job
 from tlpool.results import Result, Status
 from tlpool.sources import sweep
 
 
-class _RecordedJob(Job):
+class _RecordedJob(jobs.Job):
     def __str__(self) -> str:
         return str(self.kernel)
 
 
-class _LostRecords(Job):
+class _LostRecords(jobs.Job):
     def __str__(self) -> str:
         return f"the rest of {self.kernel.name}"
 

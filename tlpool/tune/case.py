@@ -11,7 +11,14 @@ from tlpool.cache.inspection import WinnerMark
 from tlpool.cache.store import Cache
 from tlpool.core import measurement, retry
 from tlpool.core.gpus import Profile
-from tlpool.core.measurement import Candidate, CaseOpened, Exported, Fault, GpuReply, Measurement, is_passing
+from tlpool.core.measurement import (
+    Candidate,
+    CaseOpened,
+    Exported,
+    GpuReply,
+    Measurement,
+    is_transient,
+)
 from tlpool.core.messages import Entry
 from tlpool.jobs import Job
 from tlpool.results import Artifact, Result, Span, Status, Trial, TrialStatus, Tuned, config_text, headline
@@ -117,14 +124,14 @@ class Case:
                 f"{counted(len(trials), 'config')} could not be measured, and may be faster: "
                 f"{_named(trials)}. {headline(trials[0].error).rstrip('.')}. Run it again to go on."
             )
-        if len(self._final_setup_failures) >= retry.BELIEVED_AFTER:
+        if len(self._final_setup_failures) >= retry.CONFIRMATIONS:
             cause = headline(self._final_setup_failures[-1].error).rstrip(".")
             gaps.append(f"The final could not be held. {cause}. Run it again to go on.")
         return gaps
 
-    def _open(self, answer: GpuReply | SetupFailure) -> None:
+    def _open(self, answer: GpuReply) -> None:
         if isinstance(answer, SetupFailure):
-            self._error, self.done = answer.fault.error, True
+            self._error, self.done = answer.error, True
             return
         assert isinstance(answer, CaseOpened) and self._shared.gpu_pool.card is not None
         self._opened, shared = answer, self._shared
@@ -159,7 +166,7 @@ class Case:
 
     def _rule_out(self, index: int, status: TrialStatus, error: str | None, key: str | None = None) -> None:
         trial = self.ranking.rule_out(index, status, error, key)
-        if is_passing(error):
+        if is_transient(error):
             self._unbuilt.append(trial)
         self._shared.on_trial(self._job, trial)
 
@@ -187,18 +194,15 @@ class Case:
         work = partial(self._measure, key, self._shared.artifacts[key].params)
         self._shared.gpu_pool.give(self._rank, work, partial(self._measured, key), _lost)
 
-    def _measure(self, key: str, params: object, runner: GpuRunner) -> GpuReply | SetupFailure:
+    def _measure(self, key: str, params: object, runner: GpuRunner) -> GpuReply:
         """On a GPU's thread."""
         setup_failures = self._setup_failures.setdefault(params, [])
-        if (
-            len(last := setup_failures[-retry.BELIEVED_AFTER :]) == retry.BELIEVED_AFTER
-            and len(set(last)) == 1
-        ):
+        if len(last := setup_failures[-retry.CONFIRMATIONS :]) == retry.CONFIRMATIONS and len(set(last)) == 1:
             self._skipped.add(key)
             error = (
                 f"{last[0].error}\nThis config was skipped, since {len(last)} before it failed in this way."
             )
-            return SetupFailure(Fault(last[0].status, error))
+            return SetupFailure(last[0].status, error)
         answer = runner.ask(self._opening, key, measurement.Launch(key, True, LAUNCHES, self.ranking.bar()))
         if not isinstance(answer, SetupFailure):
             setup_failures.clear()
@@ -207,7 +211,7 @@ class Case:
             setup_failures.append(as_measurement(answer))
         return answer
 
-    def _measured(self, key: str, answer: GpuReply | SetupFailure) -> None:
+    def _measured(self, key: str, answer: GpuReply) -> None:
         (self._unmeasured.add if isinstance(answer, SetupFailure) else self._unmeasured.discard)(key)
         if self._again:
             self._again.discard(key)
@@ -246,7 +250,7 @@ class Case:
                 lambda reason: (keys[0], _lost(reason)),
             )
 
-    def _final_held(self, outcome: dict[str, Measurement] | tuple[str, GpuReply | SetupFailure]) -> None:
+    def _final_held(self, outcome: dict[str, Measurement] | tuple[str, GpuReply]) -> None:
         if isinstance(outcome, dict):
             self._saved.write(outcome, final=True)
             self._declare_winner(outcome)
@@ -257,7 +261,7 @@ class Case:
         else:
             self._saved.write({key: as_measurement(failure)})
             self.ranking.record(key, as_measurement(failure))
-        if len(self._final_setup_failures) < retry.BELIEVED_AFTER:
+        if len(self._final_setup_failures) < retry.CONFIRMATIONS:
             self._hold_final()
         else:
             self.done = True
@@ -281,7 +285,7 @@ class Case:
             _lost,
         )
 
-    def _exported(self, key: str, answer: GpuReply | SetupFailure) -> None:
+    def _exported(self, key: str, answer: GpuReply) -> None:
         shared, card = self._shared, self._shared.gpu_pool.card
         if isinstance(answer, Exported) and answer.entry and card and self._opened:
             claim = winner.Claim(str(self._job), self._opened.identity, shared.fresh, shared.winners)
@@ -309,7 +313,7 @@ def _plain(config: Mapping[str, Any]) -> dict[str, Any] | None:
 
 
 def _lost(reason: str) -> SetupFailure:
-    return SetupFailure(Fault(TrialStatus.CRASHED, reason))
+    return SetupFailure(TrialStatus.CRASHED, reason)
 
 
 def _named(trials: Sequence[Trial]) -> str:

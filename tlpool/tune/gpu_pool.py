@@ -78,7 +78,7 @@ class GpuPool:
 
     def _serve(self, runner: GpuRunner) -> None:
         losses, reason = 0, ""
-        while losses < retry.BELIEVED_AFTER and not self._closed:
+        while losses < retry.CONFIRMATIONS and not self._closed:
             task = None
             try:
                 if objection := self._objection(runner.open()):
@@ -99,7 +99,7 @@ class GpuPool:
 
     def _give_up(self, task: _GpuTask, reason: str) -> bool:
         task.losses += 1
-        if task.losses < retry.BELIEVED_AFTER:
+        if task.losses < retry.CONFIRMATIONS:
             self._tasks.put(task)
             return False
         self._post(partial(task.then, task.if_lost(f"Its GPU was lost each time that it ran: {reason}.")))

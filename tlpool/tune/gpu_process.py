@@ -4,8 +4,9 @@ import functools
 import gc
 import os
 import select
+from collections.abc import Callable
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import Any
 
 from tlpool.adapter import environment
 from tlpool.adapter.user_code import module_state
@@ -15,9 +16,6 @@ from tlpool.core.messages import Call, Code, Heartbeat, Origin
 from tlpool.process import fork_server
 from tlpool.results import TrialStatus
 from tlpool.worker import imports
-
-if TYPE_CHECKING:
-    from tlpool.adapter.benchmark.measure import Bench
 
 PRELOAD = "TLPOOL_GPU_PRELOAD"  # whether the fork server imports TileLang for its forks
 _IDLE_SECONDS = 1  # longer than a sweep waits for a kernel that is cached
@@ -33,7 +31,7 @@ class _Modules:
 
     def of(self, call: Call) -> ModuleType | None:
         origin = call.origin
-        os.environ.update(environment.portable(call.context.env))
+        os.environ.update(environment.portable(call.environment.env))
         if origin not in self._prepared:
             self._prepared.add(origin)
             imports.prepare(origin, self.code.get(origin.code))
@@ -56,8 +54,7 @@ def _preload() -> Heartbeat:
 
 
 def _measure(server: fork_server.ForkServer, begin: measurement.Begin) -> None:
-    bench: Bench | None = None
-    modules = _Modules()
+    bench, modules = None, _Modules()
     try:
         from tlpool.adapter.benchmark import measure
 
@@ -65,30 +62,21 @@ def _measure(server: fork_server.ForkServer, begin: measurement.Begin) -> None:
         starting = measure.Bench(begin.context, server.folder, modules.of)
         server.answer(starting.card())
         bench = starting
+        methods: dict[type, Callable[[Any], measurement.GpuReply]] = {
+            measurement.OpenCase: bench.open,
+            measurement.Load: bench.load,
+            measurement.Launch: bench.run,
+            measurement.Export: bench.export,
+        }
         while True:
             if not select.select([server.channel], [], [], _IDLE_SECONDS)[0]:
                 bench.rehearse()
-            server.answer(_take(server.next_step(), bench, modules))
+            if isinstance(step := server.next_step(), measurement.OpenCase):
+                modules.code.update({code.digest: code for code in step.code})
+            server.answer(methods[type(step)](step))
     except BaseException as error:
         status = TrialStatus.FAILED if bench is None or bench.is_alive() else TrialStatus.CRASHED
         server.answer(measurement.Fault(status, explain(error)))
-
-
-def _take(
-    step: measurement.OpenCase | measurement.Load | measurement.Launch | measurement.Export,
-    bench: "Bench",
-    modules: _Modules,
-) -> measurement.GpuReply:
-    match step:
-        case measurement.OpenCase():
-            modules.code.update({code.digest: code for code in step.code})
-            return bench.open(step)
-        case measurement.Load():
-            return bench.load(step)
-        case measurement.Launch():
-            return bench.run(step)
-        case measurement.Export():
-            return bench.export(step)
 
 
 if __name__ == "__main__":

@@ -4,11 +4,10 @@ A process is fresh for a kernel if it has launched no other.
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 from tlpool.core import measurement
 from tlpool.core.measurement import Card, Fault, GpuReply, Launch, Load, Measurement, OpenCase
-from tlpool.core.messages import Context, Heartbeat
+from tlpool.core.messages import Heartbeat, JobEnvironment
 from tlpool.fleet.gpu_connection import GpuConnection
 from tlpool.process import framing
 from tlpool.process.fork_server import START_SECONDS
@@ -21,17 +20,15 @@ FINAL_LAUNCHES = 12
 _ANSWER = framing.Decoder(measurement.GpuReply)
 
 
-class SetupFailure(NamedTuple):
+class SetupFailure(Fault, frozen=True):
     """A failure that is not known to be the kernel's, and so is never saved."""
-
-    fault: Fault
 
 
 class GpuRunner:
     def __init__(
         self,
         connection: GpuConnection,
-        context: Context,
+        context: JobEnvironment,
         load: Callable[[str], Load],
         timeout: float,
         trial_timeout: float,
@@ -51,7 +48,7 @@ class GpuRunner:
 
     def ask(
         self, case: OpenCase, key: str | None = None, step: measurement.GpuStep | None = None
-    ) -> GpuReply | SetupFailure:
+    ) -> GpuReply:
         """Open the case, load the kernel and take the step, as far as they are given."""
         while True:
             # Two folders' modules of one name cannot both be imported.
@@ -59,12 +56,10 @@ class GpuRunner:
                 self._begin()
             fresh = self._launched <= {key}
             answer = self._attempt(case, key, step)
-            if fresh or not isinstance(answer, Fault | SetupFailure):
+            if fresh or not isinstance(answer, Fault):
                 return answer
 
-    def final(
-        self, case: OpenCase, keys: Sequence[str]
-    ) -> dict[str, Measurement] | tuple[str, GpuReply | SetupFailure]:
+    def final(self, case: OpenCase, keys: Sequence[str]) -> dict[str, Measurement] | tuple[str, GpuReply]:
         """Time the kernels in turns, so that heat and clocks treat all alike. A failure ends it."""
         samples: dict[str, tuple[float, ...]] = dict.fromkeys(keys, ())
         for turn in range(FINAL_ROUNDS):
@@ -80,30 +75,24 @@ class GpuRunner:
                 samples[key] += ran.samples
         return {key: Measurement(TrialStatus.OK, None, samples[key]) for key in keys}
 
-    def _attempt(
-        self, case: OpenCase, key: str | None, step: measurement.GpuStep | None
-    ) -> GpuReply | SetupFailure:
+    def _attempt(self, case: OpenCase, key: str | None, step: measurement.GpuStep | None) -> GpuReply:
         if self._case is not case or key is None:
             answer = self._exchange(case, self._timeout)
             if isinstance(answer, Fault):
-                return SetupFailure(answer)
+                return SetupFailure(answer.status, answer.error)
             self._case, self._loaded = case, None
             if key is None:
                 return answer
         assert step is not None
         if self._loaded != key:
             if isinstance(answer := self._exchange(self._load(key), self._timeout), Fault):
-                return SetupFailure(
-                    Fault(TrialStatus.FAILED, f"Before the kernel was launched: {answer.error}")
-                )
+                return SetupFailure(TrialStatus.FAILED, f"Before the kernel was launched: {answer.error}")
             self._loaded = key
         self._launched.add(key)
         answer = self._exchange(step, self._trial_timeout if isinstance(step, Launch) else self._timeout)
-        return (
-            SetupFailure(answer)
-            if isinstance(answer, Fault) and measurement.is_passing(answer.error)
-            else answer
-        )
+        if isinstance(answer, Fault) and measurement.is_transient(answer.error):
+            return SetupFailure(answer.status, answer.error)
+        return answer
 
     def _begin(self) -> Card:
         self._forget()
@@ -129,9 +118,7 @@ class GpuRunner:
         self._case = self._loaded = None
 
 
-def as_measurement(answer: GpuReply | SetupFailure) -> Measurement:
-    if isinstance(answer, SetupFailure):
-        return Measurement(answer.fault.status, answer.fault.error)
+def as_measurement(answer: GpuReply) -> Measurement:
     if isinstance(answer, Fault):
         return Measurement(answer.status, answer.error)
     assert isinstance(answer, Measurement)

@@ -8,7 +8,6 @@ import os
 import sys
 
 from tlpool.core import measurement
-from tlpool.core.measurement import Fault, GpuCommand, GpuReply
 from tlpool.core.messages import Heartbeat
 from tlpool.core.retry import RetryableError
 from tlpool.process import framing, limits
@@ -18,7 +17,7 @@ from tlpool.process.supervisor import Supervisor, main
 from tlpool.results import TrialStatus
 from tlpool.tune import gpu_process
 
-_COMMAND = framing.Decoder(GpuCommand)
+_COMMAND = framing.Decoder(measurement.GpuCommand)
 _KEPT_OUTPUT = 4000
 
 
@@ -35,26 +34,26 @@ class GpuSupervisor:
                 self._supervisor.tell(Heartbeat())
             self._supervisor.tell(work.result())
 
-    async def _do(self, command: GpuCommand) -> GpuReply:
+    async def _do(self, command: measurement.GpuCommand) -> measurement.GpuReply:
         if isinstance(command.step, measurement.Begin):
             await self._end_child()
             if not (self._server and self._server.alive):
                 self._server = await self._start_server()
             self._child = await self._server.fork()
         assert self._child is not None
-        reply: GpuReply
+        reply: measurement.GpuReply
         try:
             reply = await self._child.ask(command.step, "measure", command.timeout)
         except TimeoutError:
-            reply = Fault(
+            reply = measurement.Fault(
                 TrialStatus.TIMEOUT, f"The deadline of {command.timeout:g} s passed in the GPU process."
             )
         except (TaskFailure, RetryableError) as error:
             cause = error.error if isinstance(error, TaskFailure) else f"The GPU process was lost: {error}."
             printed = self._child.output.take()[-_KEPT_OUTPUT:]
-            reply = Fault(TrialStatus.CRASHED, f"{cause}\n{printed}".strip())
+            reply = measurement.Fault(TrialStatus.CRASHED, f"{cause}\n{printed}".strip())
         self._child.output.take()
-        if isinstance(reply, Fault):
+        if isinstance(reply, measurement.Fault):
             await self._end_child()
         return reply
 
@@ -67,7 +66,7 @@ class GpuSupervisor:
             "TILELANG_DISABLE_CACHE": "0",
             gpu_process.PRELOAD: "1" * preload,
         }
-        server = ForkedProcess.start(gpu_process.__name__, GpuReply, children, scratch, env)
+        server = ForkedProcess.start(gpu_process.__name__, measurement.GpuReply, children, scratch, env)
         try:
             await server.ask(None, "start-up", START_SECONDS)
         except TaskFailure:
@@ -78,7 +77,7 @@ class GpuSupervisor:
         return server
 
     async def _end_child(self) -> None:
-        """Returns once it is gone, and the GPU is therefore free."""
+        """Returns once it is gone, and so has left the GPU."""
         if child := self._child:
             self._child = None
             child.close()

@@ -38,7 +38,7 @@ class SavedTrials:
         self._warn_once = functools.cache(log.warning)
 
     def read(self, keys: Iterable[str], final: bool = False) -> dict[str, Measurement] | None:
-        """Damage counts as absence, as does a passing failure or a timeout under a shorter deadline."""
+        """Damage counts as absence, as does a transient failure or a timeout under a shorter deadline."""
         wanted = set(keys)
         for root in self._cache.roots:
             try:
@@ -48,8 +48,8 @@ class SavedTrials:
             statuses = {ran.status for ran in record.results.values()}
             timed = all(ran.samples for ran in record.results.values() if ran.status is TrialStatus.OK)
             hasty = TrialStatus.TIMEOUT in statuses and record.deadline < self._deadline
-            passing = any(ran.is_passing for ran in record.results.values())
-            if record.results.keys() == wanted and timed and not hasty and not passing:
+            transient = any(ran.is_transient for ran in record.results.values())
+            if record.results.keys() == wanted and timed and not hasty and not transient:
                 return record.results
         return None
 

@@ -14,7 +14,7 @@ from tlpool.adapter.user_code import pickling
 from tlpool.cache import entries, notes
 from tlpool.core.gpus import Profile
 from tlpool.core.measurement import MAX_TENSOR_BYTES, JobWithTensors, Load, OpenCase, TensorData
-from tlpool.core.messages import Call, Code, Context, Entry
+from tlpool.core.messages import Call, Code, Entry, JobEnvironment
 from tlpool.dispatch.executor import Executor, JobGroup, cancel_all
 from tlpool.errors import SetupError, log
 from tlpool.fleet.gpu_connection import GpuConnection, local_gpus
@@ -47,7 +47,7 @@ class Tuning:
         executor.admit(profile)
         openings = [self._opening(tune_spec) for tune_spec in specs]
 
-        context = Context(profile, environment.forwarded())
+        context = JobEnvironment(profile, environment.forwarded())
         deadline = limits.trial_timeout or DEFAULT_TRIAL_TIMEOUT
         timeout = limits.timeout or executor.timeout
         runners = [

@@ -8,7 +8,6 @@ from pathlib import Path
 import msgspec
 
 from tlpool.cache import entries, inspection
-from tlpool.cache.inspection import MARK_FILE, WinnerMark
 from tlpool.cache.store import Cache, CacheError
 from tlpool.core.messages import Entry
 
@@ -22,7 +21,9 @@ class Claim:
     job: str = ""
     identity: str = ""
     fresh: bool = False  # whether it overrides another job's claim from an earlier sweep
-    settled: dict[str, WinnerMark] = field(default_factory=dict)  # what its sweep has written, by path
+    settled: dict[str, inspection.WinnerMark] = field(
+        default_factory=dict
+    )  # what its sweep has written, by path
 
 
 def publish(cache: Cache, entry: Entry, model: str, key: str, claim: Claim | None = None) -> str:
@@ -36,7 +37,7 @@ def publish(cache: Cache, entry: Entry, model: str, key: str, claim: Claim | Non
             )
     current = next((root / entry.path for root in cache.roots if os.path.isdir(root / entry.path)), None)
     theirs = claim.settled.get(entry.path) or (_mark_in(current) if current else None)
-    mark = ours = WinnerMark(
+    mark = ours = inspection.WinnerMark(
         FORMAT_VERSION, model, key, claim.job.encode(errors="backslashreplace").decode(), claim.identity
     )
     another = theirs and theirs.identity not in ("", claim.identity) and not claim.fresh
@@ -50,7 +51,9 @@ def publish(cache: Cache, entry: Entry, model: str, key: str, claim: Claim | Non
             )
         mark = theirs  # they agree, and it stays the first one's
     try:
-        cache.publish(Entry(entry.path, {**entry.files, MARK_FILE: msgspec.json.encode(mark)}), replace=True)
+        cache.publish(
+            Entry(entry.path, {**entry.files, inspection.MARK_FILE: msgspec.json.encode(mark)}), replace=True
+        )
     except CacheError as error:
         return f"TileLang's tuning result was not written. {error}"
     claim.settled[entry.path] = ours
@@ -61,7 +64,7 @@ def publish(cache: Cache, entry: Entry, model: str, key: str, claim: Claim | Non
     return note
 
 
-def _mark_in(folder: Path) -> WinnerMark | None:
+def _mark_in(folder: Path) -> inspection.WinnerMark | None:
     with contextlib.suppress(OSError):
         return inspection.tuned_by_tlpool(entries.read(folder.parent, folder.name))
     return None

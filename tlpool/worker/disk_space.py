@@ -20,12 +20,9 @@ _FULL = re.compile(r"No space left on device|Disk quota exceeded|(output of \S+|
 class DiskSpace:
     def __init__(self, scratch: Path) -> None:
         self._scratch = scratch
+        self.advice = f"Free some space on the disk of {scratch.parent}, or set TMPDIR to another."
         self._short_at = -math.inf
         self._waits_until = self._lacked_at = -math.inf
-
-    @property
-    def advice(self) -> str:
-        return f"Free some space on the disk of {self._scratch.parent}, or set TMPDIR to another."
 
     def look(self) -> bool:
         with contextlib.suppress(OSError):

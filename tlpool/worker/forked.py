@@ -10,7 +10,7 @@ import msgspec
 from tlpool.adapter import callbacks, context, environment, startup
 from tlpool.adapter.speedups import heap
 from tlpool.adapter.user_code.tracebacks import explain
-from tlpool.core.messages import Context, KernelRequest
+from tlpool.core.messages import JobEnvironment, KernelRequest
 from tlpool.process import system
 from tlpool.process.fork_server import ForkServer
 from tlpool.worker import imports, steps
@@ -23,12 +23,9 @@ class Process(ForkServer):
     def __init__(self) -> None:
         super().__init__(steps.Step, explain)
         self._module: ModuleType | None = None
-        self._context: Context | None = None
+        self._context: JobEnvironment | None = None
         self._asked_at_import: tuple[KernelRequest, ...] = ()
         self._deferred: list[steps.Import] = []  # the imports that each job does for itself
-
-    def start(self) -> steps.Started:
-        return steps.Started(startup.start(self.root))
 
     def take(self, step: steps.Step) -> None:
         if isinstance(step, steps.Import):
@@ -38,7 +35,7 @@ class Process(ForkServer):
         else:
             self._lower(step)
 
-    def _enter(self, given: Context) -> None:
+    def _enter(self, given: JobEnvironment) -> None:
         from tlpool.adapter.simulated_gpu import device
 
         self._context = given
@@ -142,4 +139,4 @@ def _check_answers() -> None:
 
 if __name__ == "__main__":
     process = Process()
-    process.main(process.start, process.take)
+    process.main(lambda: steps.Started(startup.start(process.root)), process.take)

@@ -10,7 +10,6 @@ from msgspec.structs import replace
 from tlpool.core import elf, messages, retry
 from tlpool.core.messages import Build, Built, Elaborate, Elaborated, Lost, Outcome
 from tlpool.core.request import Request
-from tlpool.core.retry import RetryableError
 from tlpool.process import framing
 from tlpool.process.children import TaskFailure
 from tlpool.process.supervisor import Supervisor, main
@@ -55,12 +54,12 @@ class Worker:
                 task.add_done_callback(lambda _: self._forget(command, task))
 
     async def start(self) -> None:
-        for attempt in range(1, retry.BELIEVED_AFTER + 1):  # the disk may have been full, or a helper killed
+        for attempt in range(1, retry.CONFIRMATIONS + 1):  # the disk may have been full, or a helper killed
             try:
                 await self._tasks.parents.warm()
                 break
             except TaskFailure as failure:
-                if attempt == retry.BELIEVED_AFTER:
+                if attempt == retry.CONFIRMATIONS:
                     advice = "" if self._disk.look() else f"\n{self._disk.advice}"
                     return self._tell(messages.Broken(failure.error + advice))
                 await self._disk.wait()
@@ -134,7 +133,7 @@ class Worker:
             if isinstance(command, Elaborate):
                 return await self._tasks.elaborate(command)
             built = await self._tasks.build(command, reuse)
-        except (RetryableError, OSError) as error:
+        except (retry.RetryableError, OSError) as error:
             return Lost(command.id, str(error))
         for entry in built.entries:  # where TileLang ran ptxas itself, it has hashed whatever came out
             for name, data in entry.files.items():

@@ -148,7 +148,9 @@ class Parents:
     def _find(self, call: Call, module: str | None, above: Parent | None, meter: Meter) -> Parent:
         origin = call.origin
         whole = module == origin.module and "." not in (module or "")
-        key = framing.encode((call.context, origin.path, origin.code, module, origin.file if whole else None))
+        key = framing.encode(
+            (call.environment, origin.path, origin.code, module, origin.file if whole else None)
+        )
         if key in self._parents and self._parents[key].is_stale(meter.timeout):
             self._retire(key)
         parent = self._parents.pop(key, None)
@@ -160,7 +162,7 @@ class Parents:
             if above:
                 above.users += 1
             else:
-                step = steps.Import(module, origin, call.context, self._code.get(origin.code or ""))
+                step = steps.Import(module, origin, call.environment, self._code.get(origin.code or ""))
             parent.task = asyncio.create_task(self._import(parent, step))
         self._parents[key] = parent
         return parent

@@ -1,6 +1,6 @@
 """What a worker tells its forked processes to do, and what they answer."""
 
-from tlpool.core.messages import Call, Code, Context, KernelRequest, Message, Origin
+from tlpool.core.messages import Call, Code, JobEnvironment, KernelRequest, Message, Origin
 from tlpool.core.request import Request
 from tlpool.nvcc.host import HostBuild
 from tlpool.nvcc.plan import Plan
@@ -11,7 +11,7 @@ class Import(Message, frozen=True):
 
     module: str | None
     origin: Origin
-    context: Context | None
+    context: JobEnvironment | None
     code: Code | None
     for_each_job: bool = False  # leave the import to the jobs
 
@@ -25,7 +25,7 @@ class Lower(Message, frozen=True):
     """`context` is set unless this process made the request itself."""
 
     request: Request
-    context: Context | None
+    context: JobEnvironment | None
 
 
 Step = Import | RunJob | Lower

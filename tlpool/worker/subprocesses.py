@@ -16,12 +16,12 @@ import psutil
 from tlpool.adapter import capture, environment
 from tlpool.adapter.simulated_gpu import device, stand_in
 from tlpool.core import recording
-from tlpool.core.messages import Context, KernelRequest, warn
+from tlpool.core.messages import JobEnvironment, KernelRequest, warn
 from tlpool.process.session import VARIABLE, Journal, Notice, Session
 
 
 @contextlib.contextmanager
-def collected(context: Context, folder: Path) -> Iterator[None]:
+def collected(context: JobEnvironment, folder: Path) -> Iterator[None]:
     """Afterwards the current recorder holds them too, and `standin.errors` holds what stopped any."""
     recorder, owner, output = capture.recorder, os.getpid(), folder / "others.tlrec"
     gpu = context.profile

@@ -14,7 +14,17 @@ from tlpool.adapter.releases import speedups
 from tlpool.cache.entries import is_binary
 from tlpool.core import headers, messages
 from tlpool.core.build_context import BuildContext
-from tlpool.core.messages import Build, Built, Call, Code, Context, Elaborate, Elaborated, Event, Waiting
+from tlpool.core.messages import (
+    Build,
+    Built,
+    Call,
+    Code,
+    Elaborate,
+    Elaborated,
+    Event,
+    JobEnvironment,
+    Waiting,
+)
 from tlpool.core.retry import RetryableError
 from tlpool.nvcc import cubin
 from tlpool.nvcc.command import DeviceBuild
@@ -73,7 +83,7 @@ class Tasks:
         try:
             plan = await self._lower(command, meter)
             self._tell(Waiting(command.id))
-            with _compile_timeout(meter, command.call.context):
+            with _compile_timeout(meter, command.call.environment):
                 entries, usage = await self.builder.finish(plan, meter, code, context, reuse)
         except TaskFailure as failure:
             return Built(command.id, meter.outcome(failure.status, failure.error, failure.rejected))
@@ -108,7 +118,7 @@ class Tasks:
                 parked
                 and parked.key == request.key
                 and parked.python.alive
-                and context is command.call.context
+                and context is command.call.environment
             ):
                 async with meter.on_core(Stage.PARKED) as slot, slot.phase("lower"):
                     lowered = await _ask(parked.python, steps.Lower(request, None), meter, "lower")
@@ -125,9 +135,9 @@ class Tasks:
         assert isinstance(lowered, steps.Lowered)
         return lowered.plan
 
-    def _with_shipped_headers(self, command: Build) -> Context:
+    def _with_shipped_headers(self, command: Build) -> JobEnvironment:
         """Where TileLang runs the compiler, the child has to point its flags at this node's copies."""
-        context, code = command.call.context, self.code.get(command.call.origin.code or "")
+        context, code = command.call.environment, self.code.get(command.call.origin.code or "")
         if code is None or (command.request.is_poolable and "pooled_nvcc" in speedups.on()):
             return context
         flags = command.request.flags
@@ -154,13 +164,13 @@ class Tasks:
 
 def _with_todays_headers(command: Build, code: Code | None) -> BuildContext:
     """They may have been edited since the kernel was asked for."""
-    asked, given = command.request.context, command.call.context
+    asked, given = command.request.context, command.call.environment
     found = headers.digests(command.request, asked.variables, given.cwd or "", code.files if code else {})
     return replace(asked, headers=found)
 
 
 @contextlib.contextmanager
-def _compile_timeout(meter: Meter, context: Context) -> Iterator[None]:
+def _compile_timeout(meter: Meter, context: JobEnvironment) -> Iterator[None]:
     """TileLang's own limit on nvcc, where it ends before the job's deadline."""
     limit = environment.compile_timeout(context.env)
     if limit is None or limit >= meter.remaining:

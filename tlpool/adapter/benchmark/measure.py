@@ -17,13 +17,13 @@ from typing import Any
 import tilelang
 import torch
 
-from tlpool.adapter import environment, load
+from tlpool.adapter import environment, keys
 from tlpool.adapter.benchmark import comparison, timing, tuner_call, workload
 from tlpool.adapter.simulated_gpu import device
 from tlpool.adapter.user_code import elaborate, fingerprint, pickling
 from tlpool.core import measurement
 from tlpool.core.measurement import Card, CaseOpened, Exported, Loaded, Measurement
-from tlpool.core.messages import Call, Context
+from tlpool.core.messages import Call, JobEnvironment
 from tlpool.jobs import Job
 from tlpool.results import TrialStatus
 
@@ -43,7 +43,7 @@ def can_fork() -> bool:
 
 class Bench:
     def __init__(
-        self, context: Context, scratch: Path, module_of: Callable[[Call], ModuleType | None]
+        self, context: JobEnvironment, scratch: Path, module_of: Callable[[Call], ModuleType | None]
     ) -> None:
         self._scratch = scratch
         self._module_of = module_of
@@ -151,7 +151,7 @@ class Bench:
             folder.mkdir()
             for name, data in step.entry.files.items():
                 (folder / name).write_bytes(data)
-            self._kernels[key] = load.load(step.request, folder)
+            self._kernels[key] = keys.load(step.request, folder)
         self._workload_for(self._kernels[key])
         return Loaded()
 

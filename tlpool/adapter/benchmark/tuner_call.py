@@ -14,7 +14,7 @@ from tlpool.adapter.releases import versions
 from tlpool.adapter.user_code import pickling
 from tlpool.adapter.user_code.tracebacks import explain
 from tlpool.cache import entries
-from tlpool.core.measurement import Exported, OwnConfig, is_passing
+from tlpool.core.measurement import Exported, OwnConfig, is_transient
 
 _CALLBACKS = ("ref_prog", "supply_prog", "manual_check_prog")
 
@@ -83,6 +83,6 @@ def find(call: Callable[[], object], on_kernel: Callable[[Any, Any], None]) -> T
             found: TunerCall | None = reached.args[0]
             return found
         except Exception as error:  # a job may need its config; if it is broken, its builds say so
-            if is_passing(explain(error)):  # they would not, and its own reference would be lost
+            if is_transient(explain(error)):  # they would not, and its own reference would be lost
                 raise
     return None

@@ -5,7 +5,9 @@ import importlib.util
 import re
 from pathlib import Path
 
-RELEASES = ("0.1.12", "0.1.13", "0.1.14", "0.1.15", "0.1.16")
+from tlpool.cache import entries
+
+RELEASES = entries.KNOWN_VERSIONS
 
 
 def release(version: str) -> str | None:
@@ -41,4 +43,6 @@ def package_folder() -> Path | None:
 
 
 def _numbers(version: str) -> list[int]:
-    return [int(number) for number in re.findall(r"\d+", version.partition("+")[0])[:3]]
+    """A pre-release, such as 0.1.16rc1, comes before its release."""
+    public = version.partition("+")[0]
+    return [*map(int, re.findall(r"\d+", public)[:3]), 0 if re.search(r"\d\.?(a|b|rc|dev)", public) else 1]

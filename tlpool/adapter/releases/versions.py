@@ -23,7 +23,8 @@ def other_out_idx(func: Any, out_idx: Any) -> list[list[int]]:
     Before 0.1.16, TileLang rewrites a jit function's own list when it loads the first kernel, so that
     [-1] is in that kernel's key and [2] in every later one's.
     """
-    if not _is_until("0.1.15") or not isinstance(out_idx, list) or "tilelang_out_idx" in func.attrs:
+    may_rewrite = _is_until("0.1.15") or not known.release(tilelang.__version__)  # a spare copy does no harm
+    if not may_rewrite or not isinstance(out_idx, list) or "tilelang_out_idx" in func.attrs:
         return []
     if any(index < 0 for index in out_idx):
         _as_written[id(out_idx)] = out_idx, list(out_idx)  # holding the list keeps its id its own

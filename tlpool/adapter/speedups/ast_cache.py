@@ -103,7 +103,7 @@ class _Rewrite:
         self._tree, annotations = outline
         mutator = self._mutator()
         for statement, arguments in annotations:
-            mutator._parse_arg_annot(statement, arguments)
+            upstream.get("_parse_arg_annot", mutator)(statement, arguments)
         self.extra_type_hints = mutator.extra_type_hints
 
     @functools.cached_property
@@ -111,7 +111,8 @@ class _Rewrite:
         """A rewrite evaluates a few names, such as `T.Kernel`. It is reused only if they are still alike."""
         mutator = self._mutator()
         code, probes = _get(self._place) or (None, [])
-        if code is None or any(_role(mutator._try_eval(node)) != role for node, role in probes):
+        evaluate = upstream.get("_try_eval", mutator)
+        if code is None or any(_role(evaluate(node)) != role for node, role in probes):
             code, probes = self._rewrite(mutator)
             _put(self._place, (code, probes))
         return FunctionType(marshal.loads(code), self._function.__globals__)(**self._closure)

@@ -25,7 +25,6 @@ import msgspec
 
 from tlpool.cache import entries
 from tlpool.cache.admin import inventory
-from tlpool.cache.admin.inventory import OWN_FILES, ItemKind
 from tlpool.core.messages import Entry
 from tlpool.errors import SetupError, errors_named
 
@@ -80,7 +79,7 @@ def obstacle(entry: Entry) -> str | None:
     for name, data in entry.files.items():
         if not _FILE_NAME.fullmatch(name):
             return f"{name[:200]!r} is not a plain file name"
-        if (kind in OWN_FILES or name.endswith(".json")) and len(data) > MAX_PARSED_BYTES:
+        if (kind in inventory.OWN_FILES or name.endswith(".json")) and len(data) > MAX_PARSED_BYTES:
             return f"{name} is larger than the limit of {MAX_PARSED_BYTES >> 20} MiB"
     if len(_encode(entry)) > MAX_MEMBER_BYTES:
         return f"it is larger than the limit of {MAX_MEMBER_BYTES >> 20} MiB"
@@ -164,7 +163,7 @@ class BundleReader:
             self._refuse("it has no summary")
         self.summary = self._decode(last, Summary)
 
-    def members(self) -> Iterator[tuple[ItemKind, Entry]]:
+    def members(self) -> Iterator[tuple[inventory.ItemKind, Entry]]:
         previous = ""
         for _, record in zip(range(self._members), self._records(), strict=False):
             member = self._decode(record, _Member)

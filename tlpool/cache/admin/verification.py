@@ -4,18 +4,17 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tlpool.cache.admin import inventory, parallel
-from tlpool.cache.admin.inventory import Item
 from tlpool.cache.store import Cache, CacheError
 
 
 class Damage(NamedTuple):
-    item: Item
+    item: inventory.Item
     message: str
     repaired: bool = False
 
 
-def verify(cache: Cache, items: Sequence[Item], repair: bool) -> Iterator[Damage]:
-    def check(item: Item, repair: bool = False) -> Damage | None:
+def verify(cache: Cache, items: Sequence[inventory.Item], repair: bool) -> Iterator[Damage]:
+    def check(item: inventory.Item, repair: bool = False) -> Damage | None:
         try:
             if (problem := inventory.examine(cache, item)[1]) is None:
                 return None

@@ -13,7 +13,6 @@ from tlpool.core.gpus import Profile
 from tlpool.errors import SetupError, log
 from tlpool.fleet import interface, placement, self_test
 from tlpool.fleet.eligibility import Eligibility
-from tlpool.fleet.placement import Node
 from tlpool.fleet.ray import actor_client, cluster
 from tlpool.fleet.ray.leases import Demand
 from tlpool.fleet.ray.node_worker import NodeWorker
@@ -52,13 +51,13 @@ class ClusterFleet:
         self._profiles: dict[str, Profile] = {}
         self._queued: Mapping[str, int] = {}
         self._load: Mapping[str, int] = {}
-        self._nodes: list[Node] = []
+        self._nodes: list[placement.Node] = []
         self._nodes_at = 0.0
-        self._workers: dict[Node, NodeWorker] = {}
-        self._false_starts: Counter[Node] = Counter()
+        self._workers: dict[placement.Node, NodeWorker] = {}
+        self._false_starts: Counter[placement.Node] = Counter()
         self._unserved: dict[str, tuple[float, Demand | None]] = {}
         self._replicas: dict[str, dict[str, None]] = {}  # by GPU type, for the nodes that join later
-        self._caught_up: set[tuple[Node, str]] = set()
+        self._caught_up: set[tuple[placement.Node, str]] = set()
         threading.Thread(target=self._manage, name="tlpool-cluster", daemon=True).start()
 
     def admit(self, profile: Profile) -> None:
@@ -102,7 +101,7 @@ class ClusterFleet:
             for gpu in list(self._unserved):
                 self._watch_unserved(gpu, unserved=False)
 
-    def _replicate_to(self, node: Node, gpu: str, paths: Sequence[str]) -> None:
+    def _replicate_to(self, node: placement.Node, gpu: str, paths: Sequence[str]) -> None:
         """A node that has left needs no replicas. One whose actor was lost gets a new one."""
         for _ in range(retry.ATTEMPTS):
             with self._lock:
@@ -200,14 +199,14 @@ class ClusterFleet:
         )
         worker.close()
 
-    def _worker(self, node: Node) -> NodeWorker:
+    def _worker(self, node: placement.Node) -> NodeWorker:
         if node not in self._workers:
             cluster.require()
             proven = node not in self._false_starts  # no worker has died there
             self._workers[node] = NodeWorker(node, self._emit, self._changed, proven, self._others_have)
         return self._workers[node]
 
-    def _others_have(self, node: Node, package: str) -> bool:
+    def _others_have(self, node: placement.Node, package: str) -> bool:
         """Whether every GPU type that the node serves has another node, with this package."""
         with self._lock:
             types = [
@@ -234,5 +233,5 @@ class ClusterFleet:
         if time.monotonic() - self._unserved[gpu][0] >= self._wait:
             self._emit(interface.NoEligibleNode(gpu, self._eligibility.why_none(profile, self._nodes)))
 
-    def _any_fits(self, profile: Profile, nodes: Sequence[Node]) -> bool:
+    def _any_fits(self, profile: Profile, nodes: Sequence[placement.Node]) -> bool:
         return any(node.cores and placement.fits(node, profile, self._policy) for node in nodes)

@@ -10,7 +10,6 @@ from tlpool.core.gpus import Profile
 from tlpool.errors import SetupError
 from tlpool.fleet import placement
 from tlpool.fleet.gpu_connection import GpuConnection, LocalGpuConnection
-from tlpool.fleet.placement import Node
 from tlpool.fleet.ray import actor_client, cluster
 from tlpool.process.handle import WorkerGone
 
@@ -21,7 +20,7 @@ class GpuActor(LocalGpuConnection):
 
 
 class RayGpuConnection:
-    def __init__(self, node: Node, gpus: int, selector: dict[str, str]) -> None:
+    def __init__(self, node: placement.Node, gpus: int, selector: dict[str, str]) -> None:
         self._node, self._gpus, self._selector = node, gpus, selector
         self._lock = threading.Lock()
         self._closed = False

@@ -46,7 +46,7 @@ class NodeWorker:
         self._ready = False
         self._cores_sent = 0
         self._others_have = others_have
-        self._start: messages.Start | None = None
+        self.started: messages.Start | None = None  # with this command
         self._offered: interface.WorkerOffer | None = None
         self._described = threading.Event()
         self._started = threading.Event()
@@ -54,12 +54,8 @@ class NodeWorker:
         self._packages: dict[str, bool] = {}
         threading.Thread(target=self._run, name="tlpool-node", daemon=True).start()
 
-    @property
-    def started(self) -> bool:
-        return self._start is not None
-
     def start(self, start: messages.Start) -> None:
-        self._start = start
+        self.started = start
         self._started.set()
 
     def offer(self, gpus: frozenset[str], foreign_paths: tuple[str, ...]) -> None:
@@ -103,7 +99,7 @@ class NodeWorker:
             self._described.set()
             self._changed.set()
             self._started.wait()
-            for event in self.client.run_worker(self._start) if self._start else ():
+            for event in self.client.run_worker(self.started) if self.started else ():
                 if isinstance(event, messages.Broken):
                     raise NodeError(event.error)
                 if isinstance(event, messages.Elaborated):
