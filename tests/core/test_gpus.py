@@ -154,7 +154,7 @@ def test_unlike_cards_are_numbered_as_the_driver_has_them(cards, tmp_path, monke
     assert gpus.default().name == "H100"
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
     assert gpus.default().name == "L4"
-    assert [line._uuid for line in gpu_connection.local_gpus(gpus.resolve("L4"))] == UUIDS[:1]
+    assert [each._device for each in gpu_connection.local_gpus(gpus.resolve("L4"))] == UUIDS[:1]
 
 
 @pytest.mark.parametrize(

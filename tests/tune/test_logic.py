@@ -14,10 +14,11 @@ from tlpool.adapter.user_code import fingerprint
 from tlpool.cache.inspection import WinnerMark
 from tlpool.cache.store import Cache
 from tlpool.core import gpus
+from tlpool.core.gpus import LocalCard
 from tlpool.core.measurement import Card, Measurement
 from tlpool.core.messages import Entry
 from tlpool.fleet import gpu_connection
-from tlpool.fleet.gpu_connection import LocalCard, LocalGpuConnection
+from tlpool.fleet.gpu_connection import LocalGpuConnection
 from tlpool.reports import files
 from tlpool.results import TrialStatus
 from tlpool.sources import sweep
@@ -238,7 +239,7 @@ CARDS = [LocalCard(str(index), f"GPU-{name}", H100.model, "9.0") for index, name
     [(None, "01"), ("", ""), ("1,0", "10"), ("1,7,0", "1"), ("GPU-ab", "1"), ("GPU-a", ""), ("-1", "")],
 )
 def test_only_visible_cards_are_used(setting, indices):
-    assert "".join(card.number for card in gpu_connection.visible(CARDS, setting)) == indices
+    assert "".join(card.number for card in gpus.visible(CARDS, setting)) == indices
 
 
 def test_a_card_must_be_of_the_type():
