@@ -104,7 +104,7 @@ def lay_out(folder):
     shutil.copytree(stock.SAMPLES.parent, folder / "configs")
     shutil.copy(stock.SAMPLES, folder / "configs" / "samples.py")
     shutil.copy(stock.SAMPLES, folder / "samples.py")
-    shutil.copy(stock.ROOT / "tlpool" / "profiles" / "h100.toml", folder / "card.toml")
+    shutil.copy(stock.ROOT / "tlpool" / "core" / "profiles" / "h100.toml", folder / "card.toml")
     (folder / "mylib").mkdir()
     for name, text in {**FILES, "configs/kernels.py": FILES["kernels.py"]}.items():
         (folder / name).write_text(text)
