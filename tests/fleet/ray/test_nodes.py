@@ -48,7 +48,9 @@ def test_nodes_with_other_code_of_the_same_version_are_left_out_and_named(tmp_pa
     with loopback.cluster() as cluster:
         for name, edit in edits.items():
             other = shutil.copytree(Path(tlpool.__file__).parent, tmp_path / name / "tlpool")
-            (other / "fleet" / "ray" / "code_version.py").unlink(missing_ok=True)  # as before there was a check
+            (other / "fleet" / "ray" / "code_version.py").unlink(
+                missing_ok=True
+            )  # as before there was a check
             actor = other / "fleet" / "ray" / "actor.py"
             actor.write_text(actor.read_text().replace(*edit))
             path = os.pathsep.join([str(other.parent), os.environ.get("PYTHONPATH", "")])
