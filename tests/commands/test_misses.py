@@ -116,7 +116,7 @@ def test_another_tilelang_is_named_by_check_and_by_a_builder(site, tmp_path):
     built = site.rows("warm", "built.tlrec", "--cache-dir", tmp_path, version="0.1.12")
     assert {row["status"] for row in built} == {"failed"}
     assert "TileLang version: 0.1.12 here, 0.1.16 where" in built[0]["error"]
-    cached = site.run("warm", "built.tlrec", version="0.1.12")
+    cached = site.run("warm", "built.tlrec", version="0.1.12", status=1)
     assert "recorded with another TileLang or nvcc" in cached.stderr
 
 
