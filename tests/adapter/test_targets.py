@@ -70,8 +70,8 @@ def settings(folder):
 def results(folder, settings):
     with (
         targets.with_cutedsl(**settings),
-        tlpool.Pool("H100", folder / "cache") as pool,
         mock.patch.object(logging.getLogger("tlpool"), "warning") as warning,
+        tlpool.Pool("H100", folder / "cache") as pool,
     ):
         asked = {row: (job(name, **options), gpu) for row, (name, options, gpu) in ROWS.items()}
         asked |= {name: case[:2] for name, case in REFUSED.items()}
