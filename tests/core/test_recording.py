@@ -141,6 +141,18 @@ def test_writers_share_a_file_and_note_each_kernel_once(tmp_path, caplog):
     assert not caplog.text
 
 
+def test_a_reader_gets_each_kernel_once_as_it_is_added(tmp_path):
+    reader = recording.RecordingReader(path := tmp_path / "growing")
+    assert (reader.unread(), path.exists()) == ([], False)
+    path.touch()
+    assert reader.unread() == []
+    for added in (KERNELS[:2], [], KERNELS[2:]):
+        written(path, added)
+        assert reader.unread() == added
+    groups = job_groups.of_recorded(path, KERNELS)
+    assert [(group.gpu.name, len(group.jobs)) for group in groups] == [("H100", 2), ("cpu", 1)]
+
+
 @pytest.mark.parametrize("words", ["warm FILE", "check FILE", "record -o FILE true"])
 def test_a_newer_format_is_refused_by_name_and_left_alone(tmp_path, words):
     newer = DATA.replace(b"recording 1\n", b"recording 2\n", 1)

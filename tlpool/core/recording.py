@@ -83,9 +83,7 @@ def read(path: Path, wanted: Sequence[Profile] = ()) -> list[RecordedKernel]:
 
 def salvage(path: Path, wanted: Sequence[Profile] = ()) -> tuple[list[RecordedKernel], str | None]:
     """As `read`, but a damaged file gives its whole records, and what to tell the user."""
-    with errors_named(path), path.open("rb") as file:
-        with contextlib.suppress(OSError):  # a file system with no locks has no writers either
-            fcntl.flock(file, fcntl.LOCK_SH)  # or a record that is being written would pass for damage
+    with errors_named(path), _shared(path) as file:
         count = _read_header(path, file)
         data = _read_rest(path, file)
     records = list(_records(path, data))
@@ -110,12 +108,44 @@ def salvage(path: Path, wanted: Sequence[Profile] = ()) -> tuple[list[RecordedKe
     return list(kernels.values()), damage
 
 
+class RecordingReader:
+    """Follows a file that other processes are still appending to. One thread uses it at a time."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self.rewind()
+
+    def unread(self) -> list[RecordedKernel]:
+        """The whole records that were added since the last call. A file that has shrunk is read anew."""
+        with errors_named(self._path), contextlib.suppress(FileNotFoundError), _shared(self._path) as file:
+            if os.fstat(file.fileno()).st_size:  # a writer makes the file before it can lock it
+                _read_header(self._path, file)
+                return self.catch_up(file)
+        return []
+
+    def catch_up(self, file: BinaryIO) -> list[RecordedKernel]:
+        """As `unread`, for a caller that holds the lock. It leaves the file at its end."""
+        if os.fstat(file.fileno()).st_size < self._read_up_to:  # it was cut, or another run has mended it
+            self.rewind()
+        file.seek(self._read_up_to)
+        kernels = [kernel for kernel, _ in _records(self._path, _read_rest(self._path, file))]
+        self.known.update(kernel.identity() for kernel in kernels)
+        self.whole += len(kernels)
+        self._read_up_to = file.tell()
+        return kernels
+
+    def rewind(self) -> None:
+        self.known: set[object] = set()
+        self.whole = 0
+        self._read_up_to = _START
+
+
 class RecordingWriter:
     """Appends kernels that the file lacks. Threads and processes may share the file, and a writer."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._forget()
+        self._reader = RecordingReader(path)
 
     def prepare(self) -> int:
         """Make the file, or drop what is not whole from it. Returns how many kernels it has lost."""
@@ -136,39 +166,21 @@ class RecordingWriter:
     def lost(self) -> int:
         """How many of the kernels that the file once had are still to be made up for."""
         with self._locked() as (file, count):
-            self._catch_up(file)
-            return max(count - self._whole, 0)
+            self._reader.catch_up(file)
+            return max(count - self._reader.whole, 0)
 
     def add(self, kernel: RecordedKernel) -> None:
         with self._locked() as (file, count):
-            self._catch_up(file)
-            if kernel.identity() not in self._known:
+            self._reader.catch_up(file)
+            if kernel.identity() not in self._reader.known:
                 body = msgspec.msgpack.encode(kernel)
                 file.write(_FRAME.pack(_MARK, len(body), zlib.crc32(body)) + body)
-                _write_count(file, max(count, self._whole + 1))
-                self._known.add(kernel.identity())
-                self._whole += 1
-                self._read_up_to = file.seek(0, os.SEEK_END)
+                _write_count(file, max(count, self._reader.whole + 1))
 
     def remove_if_empty(self) -> None:
         with contextlib.suppress(OSError):
             if self._path.stat().st_size == _START:
                 self._path.unlink()
-
-    def _forget(self) -> None:
-        self._known: set[object] = set()
-        self._whole = 0
-        self._read_up_to = _START
-
-    def _catch_up(self, file: BinaryIO) -> None:
-        """Read what others have added, which leaves the file at its end."""
-        if os.fstat(file.fileno()).st_size < self._read_up_to:  # it was cut, or another run has mended it
-            self._forget()
-        file.seek(self._read_up_to)
-        others = [other.identity() for other, _ in _records(self._path, _read_rest(self._path, file))]
-        self._known.update(others)
-        self._whole += len(others)
-        self._read_up_to = file.tell()
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[tuple[BinaryIO, int]]:
@@ -179,13 +191,25 @@ class RecordingWriter:
                 fcntl.flock(file, fcntl.LOCK_EX)
                 try:
                     if not os.fstat(file.fileno()).st_size:
-                        self._forget()
+                        self._reader.rewind()
                         file.write(_FIRST_LINE + _COUNT.pack(0))
                         file.seek(0)
                     yield file, _read_header(self._path, file)
                     file.flush()
                 finally:
                     fcntl.flock(file, fcntl.LOCK_UN)  # closing is not enough if another thread has forked
+
+
+@contextlib.contextmanager
+def _shared(path: Path) -> Iterator[BinaryIO]:
+    with path.open("rb") as file:
+        with contextlib.suppress(OSError):  # a file system with no locks has no writers either
+            fcntl.flock(file, fcntl.LOCK_SH)  # or a record that is being written would pass for damage
+        try:
+            yield file
+        finally:
+            with contextlib.suppress(OSError):
+                fcntl.flock(file, fcntl.LOCK_UN)  # closing is not enough if another thread has forked
 
 
 def _read_header(path: Path, file: BinaryIO) -> int:

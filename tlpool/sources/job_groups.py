@@ -36,17 +36,19 @@ def read(paths: Sequence[Path], gpu_names: Sequence[str]) -> list[JobGroup]:
         listed = each.jobs()
         groups += [JobGroup(listed, gpu, each.timeout) for gpu in its]
     for path, (kernels, damage) in recordings.items():
-        for name, gpu in {kernel.gpu.name: kernel.gpu for kernel in kernels}.items():
-            own = [
-                _RecordedJob(recording.Recorded(path, kernel))
-                for kernel in kernels
-                if kernel.gpu.name == name
-            ]
-            groups.append(JobGroup(own, gpu))
+        groups += of_recorded(path, kernels)
         if damage:
             rest = Result(job=_LostRecords(path), gpu=groups[-1].gpu.name, status=Status.FAILED, error=damage)
             groups[-1] = replace(groups[-1], lost=rest)
     return groups
+
+
+def of_recorded(path: Path, kernels: Sequence[recording.RecordedKernel]) -> list[JobGroup]:
+    """A group for each GPU type among some kernels of the recording at `path`."""
+    return [
+        JobGroup([_RecordedJob(recording.Recorded(path, k)) for k in kernels if k.gpu.name == name], gpu)
+        for name, gpu in {kernel.gpu.name: kernel.gpu for kernel in kernels}.items()
+    ]
 
 
 def losses(groups: Sequence[JobGroup]) -> list[Result]:
