@@ -137,7 +137,7 @@ class RecordingReader:
     def rewind(self) -> None:
         self.known: set[object] = set()
         self.whole = 0
-        self._read_up_to = _START
+        self._read_up_to: int = _START
 
 
 class RecordingWriter:
