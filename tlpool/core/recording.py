@@ -113,7 +113,9 @@ class RecordingReader:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self.rewind()
+        self.known: set[object] = set()
+        self.whole = 0
+        self._read_up_to = _START
 
     def unread(self) -> list[RecordedKernel]:
         """The whole records that were added since the last call. A file that has shrunk is read anew."""
@@ -135,9 +137,8 @@ class RecordingReader:
         return kernels
 
     def rewind(self) -> None:
-        self.known: set[object] = set()
-        self.whole = 0
-        self._read_up_to: int = _START
+        self.known.clear()
+        self.whole, self._read_up_to = 0, _START
 
 
 class RecordingWriter:
