@@ -37,7 +37,7 @@ SIGNATURES = {
     "Tensor": "shape, dtype, *, strides=None",
     "grid": "kernel, axes, args=(), kwargs=None, **options",
     "jit": "func=None, /, **options",
-    "record": "path",
+    "record": "path, *, replace=False",
     "Pool": "gpus=None, cache_dir=None, address=None, workers=None, timeout=300.0, *, batch=True, "
     "placement='default', wait=0, replicate=False",
     "Pool.submit": "self, job, gpu=None, timeout=None, priority=0",
@@ -51,7 +51,7 @@ FLAGS = {
     "": "--version --install-completion --show-completion",
     "warm": f"{SHARED} --report --batch --no-batch --placement --wait --replicate",
     "tune": f"{SHARED} --report --batch --no-batch --placement --budget --fresh --trial-timeout",
-    "record": "-o --output -g --gpu",
+    "record": "-o --output -g --gpu --replace",
     "check": f"{SHARED} --report",
     "cache": "",
     "cache ls": "--cache-dir --totals",

@@ -1,4 +1,4 @@
-"""A program and the pickles of release 15008c2 keep working. The samples are never regenerated."""
+"""Programs, pickles and recordings of earlier releases keep working. The samples are never regenerated."""
 
 import dataclasses
 import pickle
@@ -9,6 +9,7 @@ import pytest
 
 import tlpool
 from tests.support import caches, commands
+from tlpool.core import recording
 
 JOBS, REPORT, TUNED = pickle.loads((caches.SAMPLES / "v1.pickle").read_bytes())
 
@@ -21,6 +22,17 @@ def test_pickled_results_open_whole():
     assert pickle.loads(pickle.dumps(dataclasses.replace(artifact))) == artifact
     with pytest.raises(tlpool.JobsFailed, match=f"{artifact.key} is no longer in the cache"):
         REPORT.results[1].load()
+
+
+def test_a_recording_of_format_2_opens_whole():
+    """Its program was recorded for two GPU types, and for the first again after an edit."""
+    kernels = recording.read(caches.SAMPLES / "v2.tlrec")
+    assert [kernel.gpu.name for kernel in kernels] == ["H100", "B200"]
+    headers = {"scale.h": b'#include "inner.h"\n#define scale(x) (x * BY)\n', "inner.h": b"#define BY 2\n"}
+    assert [kernel.headers for kernel in kernels] == [headers, headers]
+    (edited,), (first,) = (kernel.source_files for kernel in kernels)
+    assert (first.path, first.from_recording) == (edited.path, "v2_scaled.py")
+    assert first.digest != edited.digest
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ import pytest
 from tests.support.caches import RECORDED
 from tlpool.core import build_context, headers
 from tlpool.core.build_context import BuildContext
+from tlpool.core.header_copies import HeaderCopies
 
 FILES = {
     "a.h": '#pragma once\n# include "sub/b.h"\n#include <cuda.h>',
@@ -50,6 +51,33 @@ def test_the_tir_the_pass_configs_and_nvccs_variables_name_headers_too(found, tm
     assert found(pass_configs={"tl.device_compile_flags": ["-include 'my dir/d.h'"]}) == {"my dir/d.h"}
     assert found(env={"NVCC_PREPEND_FLAGS": "-Iinc"}, prelude="#include <c.h>") == {"inc/c.h"}
     assert found(["-O3", "-Iinc", "-include", "absent.h"]) == set()
+
+
+def test_a_carried_header_stands_in_only_for_one_that_is_missing(found, tmp_path):
+    def digests(carried):
+        request = msgspec.structs.replace(RECORDED[0], compile_flags=["-Iold", "-Iinc", "-include", "c.h"])
+        files = {f"{tmp_path}/{name}": b"carried" for name in carried}
+        return headers.digests(request, {}, str(tmp_path), carried=files)
+
+    todays = digests([])
+    assert digests(["inc/c.h"]) == digests(["old/c.h"]) == todays  # edited, and moved
+    assert digests(["old/c.h", "inc/c.h"]).keys() == {"old/c.h", "inc/c.h"}
+
+
+def test_headers_past_the_limit_are_not_read(tmp_path):
+    with (tmp_path / "big.h").open("wb") as file:
+        file.truncate(headers.MAX_BYTES + 1)
+    assert headers.contents({"big.h": ""}, str(tmp_path)) is None
+
+
+def test_copies_stay_in_their_folder_and_each_spelling_of_a_flag_finds_them(tmp_path):
+    copies = HeaderCopies(str(root := tmp_path / "scratch" / "copies"), "/absent/work")
+    root.parent.mkdir()
+    copies.write({"/absent/work/inc/c.h": b"", "../../../../a.h": b"", "/../../b.h": b""})
+    assert {file.parent for file in tmp_path.rglob("*.h")} == {root, root / "absent/work/inc"}
+    flags = "-I{inc} -isystem other,{inc} -include{a} -Xcompiler -include,{a} --pre-include={a} -DA=<{a}> -O3"
+    moved = copies.flags(flags.format(inc="inc", a="/a.h").split())
+    assert moved == flags.format(inc=root / "absent/work/inc", a=root / "a.h").split()
 
 
 def test_only_paths_that_exist_are_anchored(found, tmp_path):

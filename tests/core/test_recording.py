@@ -1,5 +1,6 @@
 """The file. tests/samples/v1.tlrec came from a real program, and holds three kernels."""
 
+import hashlib
 import json
 import logging
 from concurrent.futures import ThreadPoolExecutor
@@ -12,12 +13,15 @@ from msgspec.structs import replace
 from tests.support import caches, commands, stock
 from tlpool import Job, Result, SetupError, Status
 from tlpool.core import gpus, recording
+from tlpool.core.build_context import BuildContext
+from tlpool.core.source_files import SourceFile
 from tlpool.intercept import recorder
 from tlpool.sources import job_groups
 
 SAMPLE = stock.ROOT / "tests" / "samples" / "v1.tlrec"
 DATA = SAMPLE.read_bytes()
 KERNELS = recording.read(SAMPLE)
+INCLUDING = replace(KERNELS[2], request=replace(KERNELS[2].request, compile_flags=["-include /absent/a.h"]))
 
 
 def written(path, kernels):
@@ -31,6 +35,57 @@ def renamed(kernel, number):
     key = f"{number:064x}"
     entry = kernel.request.entry.replace(kernel.request.key, key)
     return replace(kernel, request=replace(kernel.request, key=key, entry=entry))
+
+
+def carrying(kernel, content, source="1"):
+    context = BuildContext({"/absent/a.h": hashlib.sha256(content).hexdigest()})
+    files = (SourceFile("/absent/k.py", "k.py", source),)
+    request = replace(kernel.request, context=context)
+    return replace(kernel, request=request, headers={"/absent/a.h": content}, source_files=files)
+
+
+def test_format_1_is_migrated_only_when_it_is_added_to(tmp_path):
+    (path := tmp_path / "a.tlrec").write_bytes(DATA)
+    assert recorded(path, KERNELS).read_bytes() == DATA
+    added = [carrying(KERNELS[1], b"old"), carrying(renamed(KERNELS[0], 1), b"")]
+    assert recording.read(recorded(path, added)) == [KERNELS[0], added[0], KERNELS[2], added[1]]
+    assert path.read_bytes().startswith(b"tlpool recording 2\n\4\0\0\0" + DATA[DATA.index(b"\n") + 5 :])
+
+
+def test_a_kernel_is_as_it_was_last_recorded(tmp_path):
+    reader = recording.RecordingReader(path := tmp_path / "a.tlrec")
+    first, edited, other = (carrying(KERNELS[0], *how) for how in [(b"a",), (b"a", "2"), (b"b", "2")])
+    size = written(path, [first]).stat().st_size
+    assert reader.unread() == [first]
+    assert (recording.read(written(path, [edited])), reader.unread()) == ([edited], [])
+    assert recording.read(written(path, [first, edited] * 50)) == [edited]
+    assert path.stat().st_size < size + 500
+    assert (recording.read(written(path, [other])), reader.unread()) == ([other], [other])
+
+
+def test_a_damaged_header_is_reported_and_recording_again_mends_it(tmp_path):
+    kernel = carrying(KERNELS[0], b"#define A")
+    path = written(tmp_path / "a.tlrec", [kernel])
+    path.write_bytes(path.read_bytes().replace(b"#define A", b"#define B"))
+    kernels, damage = recording.salvage(path)
+    assert (kernels, bool(damage)) == ([replace(kernel, headers={})], True)
+    assert recording.read(recorded(path, [kernel])) == [kernel]
+
+
+@pytest.mark.slow
+def test_one_key_with_two_versions_of_a_carried_header_is_not_called_built_twice(tmp_path):
+    paths = [written(tmp_path / name, [carrying(INCLUDING, name.encode())]) for name in "ab"]
+    printed = commands.tlpool("warm", *paths, "--cache-dir", tmp_path / "cache", status=1).stdout
+    assert printed.count("also recorded with another version of the header /absent/a.h") == 1
+
+
+def test_replacing_keeps_a_link_and_the_old_kernels_until_the_end(tmp_path):
+    (real := tmp_path / "real").write_bytes(DATA[:-1])
+    (link := tmp_path / "link").symlink_to(real)
+    with recorder.replacing(link) as file:
+        written(file, KERNELS[1:2])
+        assert real.read_bytes() == DATA[:-1]
+    assert (recording.read(real), link.is_symlink(), file.exists()) == (KERNELS[1:2], True, False)
 
 
 def test_a_recording_of_format_1_opens():
@@ -155,10 +210,10 @@ def test_a_reader_gets_each_kernel_once_as_it_is_added(tmp_path):
 
 @pytest.mark.parametrize("words", ["warm FILE", "check FILE", "record -o FILE true"])
 def test_a_newer_format_is_refused_by_name_and_left_alone(tmp_path, words):
-    newer = DATA.replace(b"recording 1\n", b"recording 2\n", 1)
+    newer = DATA.replace(b"recording 1\n", b"recording 3\n", 1)
     (path := tmp_path / "newer").write_bytes(newer)
     command = [path if word == "FILE" else word for word in words.split()]
-    assert "recording format 2 needs a newer tlpool" in commands.tlpool(*command, status=2).stderr
+    assert "recording format 3 needs a newer tlpool" in commands.tlpool(*command, status=2).stderr
     assert path.read_bytes() == newer
 
 

@@ -8,7 +8,7 @@ import sys
 import psutil
 import pytest
 
-from tests.support import commands, processes
+from tests.support import caches, commands, processes
 
 COUNTS_SIGNALS = """
 import signal, sys, time
@@ -80,9 +80,10 @@ def test_recording_or_checking_nothing_is_an_error(tmp_path):
     assert "Nothing was checked" in commands.tlpool("check", "--", "true", status=2).stderr
 
 
-def test_a_file_that_is_no_recording_is_left_alone_and_the_program_not_run(tmp_path):
+@pytest.mark.parametrize("flags", [[], ["--replace"]])
+def test_a_file_that_is_no_recording_is_left_alone_and_the_program_not_run(tmp_path, flags):
     (tmp_path / "a.tlrec").write_text("my notes")
-    done = record(tmp_path, "print('ran')", status=2)
+    done = commands.tlpool("record", *flags, "-o", tmp_path / "a.tlrec", "--", "echo", "ran", status=2)
     assert ("not a tlpool recording" in done.stderr, done.stdout) == (True, "")
     assert (tmp_path / "a.tlrec").read_text() == "my notes"
 
@@ -92,7 +93,7 @@ def test_a_file_that_is_no_recording_is_left_alone_and_the_program_not_run(tmp_p
     [
         ("record -o a.tlrec -- no-such-command", "no-such-command cannot be run"),
         ("record -o missing/a.tlrec -- true", "No such file"),
-        ("record -o a.tlrec -g H100 -g A100 -- true", "one GPU type"),
+        ("record -o a.tlrec -g H100 -g H10 -- touch ran", "H10"),
         ("check", "Give either"),
         ("check a.tlrec -- true", "Give either"),
         ("check a.tlrec", "No such file"),
@@ -101,6 +102,19 @@ def test_a_file_that_is_no_recording_is_left_alone_and_the_program_not_run(tmp_p
 def test_bad_input_is_named(tmp_path, words, cause):
     assert cause in commands.tlpool(*words.split(), status=2, cwd=tmp_path).stderr
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("command", "status"), [("no-such-command", 2), ("true", 2), ("false", 1)])
+def test_a_recording_is_not_replaced_by_nothing(tmp_path, command, status):
+    (path := tmp_path / "a.tlrec").write_bytes(caches.RECORDING.read_bytes())
+    commands.tlpool("record", "--replace", "-o", path, "--", command, status=status)
+    assert (list(tmp_path.iterdir()), path.read_bytes()) == ([path], caches.RECORDING.read_bytes())
+
+
+def test_a_failure_for_one_gpu_type_ends_the_series(tmp_path):
+    words = ["record", "-g", "H100", "-g", "A100", "-o", tmp_path / "a", "--", "sh", "-c", "echo ran; exit 3"]
+    done = commands.tlpool(*words, status=3)
+    assert (done.stdout, "failed for H100, so it was not run for A100" in done.stderr) == ("ran\n", True)
 
 
 def test_a_tilelang_without_the_hooks_is_refused(tmp_path):

@@ -8,18 +8,30 @@ from tlpool.adapter import toolchain
 from tlpool.adapter.environment import CUTEDSL_SETTINGS
 from tlpool.core import headers
 from tlpool.core.build_context import UNKNOWN, BuildContext
+from tlpool.core.recording import RecordedKernel
 from tlpool.core.request import Request
 
 _SPANS = "TILELANG_ENABLE_IR_SPAN"
 VARIABLES = (*headers.NVCC_FLAGS, *CUTEDSL_SETTINGS, _SPANS)
 
 
-def recorded(request: Request, env: Mapping[str, str]) -> BuildContext:
-    """Of a request from another time: with its own callbacks, and with today's headers and nvcc."""
-    return of(request, env, dict.fromkeys(request.callbacks, UNKNOWN) | request.context.callbacks)
+def recorded(kernel: RecordedKernel, env: Mapping[str, str]) -> BuildContext:
+    """With its own callbacks, today's nvcc, and today's headers where this machine has them."""
+    request = kernel.request
+    callbacks = dict.fromkeys(request.callbacks, UNKNOWN) | request.context.callbacks
+    return of(request, env, callbacks, _carried(kernel))
 
 
-def of(request: Request, env: Mapping[str, str], callbacks: Mapping[str, str]) -> BuildContext:
+def recorded_headers(kernel: RecordedKernel, built: BuildContext) -> dict[str, bytes]:
+    """The files of a context that `recorded` gave, by absolute path. There are none past the limit."""
+    cwd = working_folder()
+    files = headers.contents(built.headers, cwd, _carried(kernel)) or {}
+    return {headers.absolute(path, cwd): data for path, data in files.items()}
+
+
+def of(
+    request: Request, env: Mapping[str, str], callbacks: Mapping[str, str], carried: Mapping[str, bytes] = {}
+) -> BuildContext:
     uses_nvcc = request.kind == "cuda" and request.backend != "nvrtc" and "nvrtc" not in request.toolchain
     names = headers.NVCC_FLAGS * uses_nvcc + CUTEDSL_SETTINGS * (request.backend == "cutedsl")
     variables = {name: value for name in names if (value := env.get(name, "").strip())}
@@ -27,7 +39,7 @@ def of(request: Request, env: Mapping[str, str], callbacks: Mapping[str, str]) -
     if has_lines and env.get(_SPANS, "1").lower() not in ("1", "true", "yes", "on"):
         variables[_SPANS] = "0"
     return BuildContext(
-        headers.digests(request, variables, working_folder()),
+        headers.digests(request, variables, working_folder(), carried=carried),
         dict(callbacks),
         variables,
         _nvcc() if uses_nvcc and not request.toolchain else None,
@@ -57,6 +69,11 @@ def working_folder() -> str:
         return os.getcwd()
     except FileNotFoundError:
         return os.sep
+
+
+def _carried(kernel: RecordedKernel) -> dict[str, bytes]:
+    cwd = working_folder()
+    return {headers.absolute(path, cwd): data for path, data in kernel.headers.items()}
 
 
 def _nvcc() -> str | None:

@@ -16,7 +16,7 @@ import msgspec
 import tilelang
 from tilelang import tvm
 
-from tlpool.adapter import callbacks, context, toolchain, upstream
+from tlpool.adapter import callbacks, context, kernel_files, toolchain, upstream
 from tlpool.adapter.releases import versions
 from tlpool.core.request import Request
 from tlpool.results import Param
@@ -88,6 +88,7 @@ def _generate_key(stock: Any, cache: Any, /, *args: Any, **inputs: Any) -> str:
         for form in versions.other_out_idx(inputs["func"], inputs["out_idx"])
     ]
     inputs.update(script=func.text, aliases=tuple(aliases))
+    kernel_files.note(key, inputs["func"])
     if _probing.get():
         raise _KeyFound(key, inputs)
     for listener in listeners:

@@ -94,11 +94,12 @@ def _check_command(command: Sequence[str], gpu: Sequence[str], cache_dir: str | 
     from tlpool.process.session import Notice
 
     env = {"TILELANG_CACHE_DIR": os.pathsep.join(map(str, roots_from(cache_dir)))} if cache_dir else {}
-    status, journal = record.watch(command, None, gpu, env)
-    if not journal.heard[Notice.MISS] and not journal.fault():
-        count = len(journal.heard[Notice.ASKED])
-        record.say(f"{counted(count, 'kernel')}: {count:,} hit")
-    launch.exit_as(status)
+    runs = record.watch_each(command, None, record.resolved(gpu), env)
+    for run in runs:
+        if not run.journal.heard[Notice.MISS] and not run.journal.fault():
+            count = len(run.journal.heard[Notice.ASKED])
+            record.say(f"{counted(count, 'kernel')}{run.label}: {count:,} hit")
+    launch.exit_as(runs[-1].status)
 
 
 def _write(path: Path, counts: dict[str, int], results: Sequence["Checked"]) -> None:

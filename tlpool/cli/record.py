@@ -1,17 +1,26 @@
 """`tlpool record`."""
 
+import signal
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from tlpool.cli import display, options
-from tlpool.errors import SetupError
 from tlpool.wording import counted
 
 if TYPE_CHECKING:
+    from tlpool.core.gpus import Profile
     from tlpool.process.session import Journal
+
+
+@dataclass(frozen=True)
+class CommandRun:
+    status: int
+    journal: "Journal"
+    label: str  # names the GPU type, if there are several
 
 
 def record(
@@ -28,37 +37,70 @@ def record(
             "--gpu",
             "-g",
             metavar="GPU",
-            help="Use this GPU profile and no GPU, and compile nothing.",
+            help="Use this GPU profile and no GPU, and compile nothing. If repeated, run once for each.",
             autocompletion=options.gpu_names,
         ),
     ] = None,
+    replace: Annotated[
+        bool, typer.Option("--replace", help="Start the recording afresh, unless nothing is recorded.")
+    ] = False,
 ) -> None:
     """Run a program, and note every kernel that it asks TileLang for."""
     from tlpool.intercept import launch, recorder
     from tlpool.process.session import Notice
 
-    with recorder.appending(output):
-        status, journal = watch(command, output, gpu or (), {})
-    if count := len(journal.heard[Notice.ASKED]):
-        say(f"recorded {counted(count, 'kernel')} in {output}")
-    launch.exit_as(status)
+    profiles = resolved(gpu or ())
+    has_old = replace and output.exists()
+    with (recorder.replacing if replace else recorder.appending)(output) as file:
+        runs = watch_each(command, file, profiles, {})
+        counts = {run.label: count for run in runs if (count := len(run.journal.heard[Notice.ASKED]))}
+        if has_old and len(counts) < max(len(profiles), 1):
+            file.unlink(missing_ok=True)
+            say(f"{output} is left as it was{', since a GPU type has no kernel' * bool(counts)}")
+            counts.clear()
+    for label, count in counts.items():
+        say(f"recorded {counted(count, 'kernel')}{label} in {output}")
+    launch.exit_as(runs[-1].status)
 
 
-def watch(
-    command: Sequence[str], output: Path | None, gpu: Sequence[str], env: Mapping[str, str]
+def resolved(gpu: Sequence[str]) -> list["Profile"]:
+    """Refuses any type that cannot be simulated here, before the command runs for the first."""
+    from tlpool.adapter import toolchain
+    from tlpool.core import gpus
+
+    profiles = gpus.distinct([gpus.resolve(name) for name in gpu])
+    for profile in profiles:
+        toolchain.require_nvcc(profile)  # its version is part of the key
+    return profiles
+
+
+def watch_each(
+    command: Sequence[str], output: Path | None, profiles: Sequence["Profile"], env: Mapping[str, str]
+) -> list[CommandRun]:
+    """Run the command for each GPU type in turn, or once on the real GPU. A failure ends the series."""
+    runs: list[CommandRun] = []
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+    turns: list[Profile | None] = [*profiles] or [None]
+    for profile in turns:
+        if runs and runs[-1].status:
+            left = ", ".join(each.name for each in profiles[len(runs) :])
+            say(f"the command failed{runs[-1].label}, so it was not run for {left}")
+            break
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)  # a run leaves signals blocked
+        label = f" for {profile.name}" if profile and len(profiles) > 1 else ""
+        runs.append(CommandRun(*_watch(command, output, profile, env), label))
+    return runs
+
+
+def _watch(
+    command: Sequence[str], output: Path | None, profile: "Profile | None", env: Mapping[str, str]
 ) -> tuple[int, "Journal"]:
     """Run the command, and say what went wrong. Its own failure comes before the session's."""
-    from tlpool.adapter import toolchain
     from tlpool.core import gpus
     from tlpool.intercept import launch, recorder
     from tlpool.process.session import Notice
 
-    profiles = gpus.distinct([gpus.resolve(name) for name in gpu])
-    if len(profiles) > 1:
-        raise SetupError("A program runs for one GPU type at a time. Run it once for each.")
-    for profile in profiles:
-        toolchain.require_nvcc(profile)  # its version is part of the key
-    with recorder.new_session(output, profiles[0] if profiles else None) as journal:
+    with recorder.new_session(output, profile) as journal:
         status = launch.run(command, env, journal, lambda text: say(f"warning: {text}"))
     for miss in journal.heard[Notice.MISS]:
         say(f"stopped the program: {miss}")
@@ -67,7 +109,7 @@ def watch(
         if status and not any(journal.heard[kind] for kind in (Notice.ERROR, Notice.FATAL)):
             done = "recorded" if output else "checked"
             fault = f"Nothing was {done}: the program failed before it asked TileLang for a kernel."
-            if not profiles and not gpus.local_card():
+            if not profile and not gpus.local_card():
                 fault += " If it lacks a GPU, name a type, as in `-g H100`, and pass meta tensors."
         say(f"error: {fault}")
         return status if status and not journal.heard[Notice.FATAL] else 2, journal

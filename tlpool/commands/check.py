@@ -15,7 +15,7 @@ from tlpool.core.recording import Recorded
 from tlpool.dispatch import unbuildable
 from tlpool.dispatch.destination import Destination
 from tlpool.dispatch.executor import JobGroup
-from tlpool.errors import SetupError
+from tlpool.errors import SetupError, log
 from tlpool.pool import Pool, executor_of, scratch_cache
 from tlpool.results import headline
 
@@ -81,9 +81,22 @@ def _found(groups: Sequence[JobGroup], cache: Cache, sources: Sources, scope: Sc
         if isinstance(kernel, Recorded):
             recordings.setdefault(kernel.source, []).append(kernel)
     for recorded in recordings.values():
-        yield from _recorded(recorded, lookup, destination, scope)
+        yield from _recorded(
+            _for_this_gpu(recorded) if scope.own_gpu else recorded, lookup, destination, scope
+        )
     if sweeps := [group for group in groups if not isinstance(group.jobs[0].kernel, Recorded)]:
         yield from _elaborated(sweeps, lookup, destination, sources)
+
+
+def _for_this_gpu(recorded: Sequence[Recorded]) -> Sequence[Recorded]:
+    """A program here asks for none of the kernels that were recorded for other types."""
+    others = this_machine.other_types([each.kernel for each in recorded])
+    if others:
+        log.warning(
+            f"The kernels that {recorded[0].source} has for {', '.join(others)} are not for this machine, "
+            "and are left out. Name a type with -g to check it."
+        )
+    return [each for each in recorded if each.kernel.gpu.name not in others]
 
 
 def _recorded(
@@ -96,7 +109,7 @@ def _recorded(
     for each in recorded:
         request = each.kernel.request
         variables = this_machine.variables(each.kernel) if scope.own_variables else each.kernel.env
-        request = msgspec.structs.replace(request, context=context.recorded(request, variables))
+        request = msgspec.structs.replace(request, context=context.recorded(each.kernel, variables))
         own = here.would_ask(request)
         finding = lookup.in_any_order(request) if own == request else lookup.without_key(own)
         if own != request and finding.status == "miss":

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from tlpool.adapter import environment
-from tlpool.core import gpus
+from tlpool.core import gpus, recorded_gpus
 from tlpool.core.recording import RecordedKernel
 
 _TARGET, _BACKEND = "TILELANG_DEFAULT_TARGET", "TILELANG_EXECUTION_BACKEND"
@@ -40,9 +40,7 @@ def other_variables(kernel: RecordedKernel) -> Iterator[str]:
 def other_gpu(kernels: Sequence[RecordedKernel]) -> str | None:
     """None if the recording has kernels for TileLang's target here, or if nothing says what that is."""
     recorded = ", ".join(dict.fromkeys(kernel.gpu.name for kernel in kernels))
-    target = _plain(variables(kernels[0]).get(_TARGET, "auto"))
-    if named := re.search(r'sm_\d+[af]?|gfx[0-9a-f]+|^c$|"c"', target):
-        arch = named[0].strip('"')
+    if arch := _default_arch(kernels[0]):
         if all(kernel.request.arch != arch for kernel in kernels):
             return f"The recording is for {recorded}, and {_TARGET} here is for {arch}. {_ELSEWHERE}"
     elif (card := gpus.local_card()) and any(kernel.gpu.kind != "c" for kernel in kernels):
@@ -50,6 +48,27 @@ def other_gpu(kernels: Sequence[RecordedKernel]) -> str | None:
         if not any(_is_for(kernel.gpu, card, own) for kernel in kernels):
             return f"The recording is for {recorded}, and this machine's GPU is {card}. {_ELSEWHERE}"
     return None
+
+
+def other_types(kernels: Sequence[RecordedKernel]) -> list[str]:
+    """Of a recording with several GPU types, one of them this machine's: those that are not."""
+    held = {kernel.gpu.name: kernel.gpu for kernel in kernels if kernel.gpu.kind != "c"}
+    if len(held) < 2 or sum(gpu.name != gpu.arch for gpu in held.values()) == 1:
+        return []  # the program of one card may also fix other targets
+    card = gpus.local_card()
+    ours = [gpu for gpu in held.values() if card and _is_for(gpu, card, gpus.find(card))]
+    if arch := _default_arch(kernels[0]):
+        ours = [gpu for gpu in ours if gpu.arch == arch] or [gpu for gpu in held.values() if gpu.arch == arch]
+    return [
+        name
+        for name, gpu in held.items()
+        if ours and not any(gpu == own or recorded_gpus.runs_on(gpu, own) for own in ours)
+    ]
+
+
+def _default_arch(kernel: RecordedKernel) -> str | None:
+    named = re.search(r'sm_\d+[af]?|gfx[0-9a-f]+|^c$|"c"', _plain(variables(kernel).get(_TARGET, "auto")))
+    return named[0].strip('"') if named else None
 
 
 def _is_for(recorded: gpus.Profile, card: str, own: gpus.Profile | None) -> bool:

@@ -11,17 +11,18 @@ import json
 import os
 import re
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from tlpool.core.request import Request, split
 from tlpool.core.user_files import stamp
 
+MAX_BYTES = 64 << 20  # of one kernel's headers, in a recording or on their way to a worker
 NVCC_FLAGS = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
 _SEARCH_PATHS = ("CPATH", "CPLUS_INCLUDE_PATH")
 _FOLDER_FLAG = r"-I|-isystem|-iquote|-idirafter|--include-path|--system-include"
 _FILE_FLAG = r"--pre-include|--?include|-imacros|--options-file|-optf"
-_PATH_FLAG = re.compile(rf"(?:({_FOLDER_FLAG})|{_FILE_FLAG})=?(.*)", re.S)
+_PATH_FLAG = re.compile(rf"(?:({_FOLDER_FLAG})|{_FILE_FLAG})[=,]?(.*)", re.S)
 _PASSED_ON = re.compile(r"^(?:-Xcompiler|--compiler-options|-Wp)[=,]?")
 # A macro's text counts, since `#include MACRO` may use it.
 _INCLUDE = re.compile(r"""#[ \t]*(?:include(?:_next)?|define[ \t]+\w+)[ \t]*["<]([^">\n]+)[">]""")
@@ -37,9 +38,16 @@ class _Header(NamedTuple):
 
 
 def digests(
-    request: Request, env: Mapping[str, str], cwd: str, shipped: Mapping[str, bytes] = provided
+    request: Request,
+    env: Mapping[str, str],
+    cwd: str,
+    shipped: Mapping[str, bytes] = provided,
+    carried: Mapping[str, bytes] = {},
 ) -> dict[str, str]:
-    """By path. One that the flags give as relative stays so, and then moves with its project."""
+    """By path. One that the flags give as relative stays so, and then moves with its project.
+
+    A `shipped` file goes before this machine's. One that a recording `carried` stands in for a missing one.
+    """
     words = [*request.flags, *(word for name in NVCC_FLAGS for word in split(env.get(name, "")))]
     folders, pending = [], [("", name) for name in _named_in_tir(request)]
     for is_folder, path in _paths_in(words):
@@ -47,18 +55,17 @@ def digests(
             folders.append(path)
         else:
             pending.append(("", path))
-    folders += (path for name in _SEARCH_PATHS for path in os.environ.get(name, "").split(os.pathsep) if path)
+    folders += search_path()
     found: dict[str, str] = {}
     seen = set(pending)
     while pending:
         beside, name = pending.pop()
-        for folder in (beside, *folders):
-            path = os.path.join(folder, name)
-            if header := _read(os.path.join(cwd, path), shipped):
-                found[path := _tidy(path, cwd)] = header.digest
-                fresh = {(os.path.dirname(path), each) for each in header.includes} - seen
-                seen |= fresh
-                pending += fresh
+        paths = [os.path.join(folder, name) for folder in (beside, *folders)]
+        for path, header in _among(paths, cwd, shipped, carried).items():
+            found[path] = header.digest
+            fresh = {(os.path.dirname(path), each) for each in header.includes} - seen
+            seen |= fresh
+            pending += fresh
     return dict(sorted(found.items()))
 
 
@@ -66,22 +73,80 @@ def digest(path: str) -> str | None:
     return header.digest if (header := _read(path, {})) else None
 
 
+def contents(
+    found: Mapping[str, str], cwd: str, carried: Mapping[str, bytes] = {}
+) -> dict[str, bytes] | None:
+    """The bytes of what `digests` found, or None if they pass the limit. One edited since is left out."""
+    files, size = {}, 0
+    for path, sha in found.items():
+        whole = absolute(path, cwd)
+        here = os.path.isfile(whole)
+        if (size := size + (stamp(whole)[0] if here else len(carried.get(whole, b"")))) > MAX_BYTES:
+            return None
+        if (data := _content(whole, sha) if here else carried.get(whole)) is not None:
+            files[path] = data
+    return files
+
+
+def absolute(path: str, cwd: str) -> str:
+    return os.path.normpath(os.path.join(cwd, path))
+
+
+def search_path() -> list[str]:
+    """The folders that the compiler takes from this process's variables."""
+    return [path for name in _SEARCH_PATHS for path in os.environ.get(name, "").split(os.pathsep) if path]
+
+
 def anchored(flags: Sequence[str], cwd: str, shipped: Mapping[str, bytes] = provided) -> list[str]:
     """The flags with each relative include path made absolute, for a compiler that runs in another folder."""
 
-    def anchor(path: str) -> str:
+    def anchor(_flag: str, path: str) -> str:
         whole = os.path.join(cwd, path)
         is_shipped = any(f"{file}/".startswith(f"{os.path.normpath(whole)}/") for file in shipped)
-        return whole if path and (is_shipped or os.path.exists(whole)) else path
+        return whole if is_shipped or os.path.exists(whole) else path
 
-    result = []
-    for before, flag in zip(["", *flags], flags, strict=False):
-        if (named := _PATH_FLAG.fullmatch(before)) and not named[2]:
-            flag = anchor(flag)
-        elif named := _PATH_FLAG.fullmatch(flag):
-            flag = flag[: named.start(2)] + anchor(named[2])
-        result.append(flag)
+    return with_paths(flags, anchor)
+
+
+def with_paths(flags: Sequence[str], change: Callable[[str, str], str]) -> list[str]:
+    """The flags with each include path changed. `change` is given the flag's name and the path."""
+
+    def changed(flag: str, paths: str) -> str:
+        if paths and (whole := change(flag, paths)) != paths:
+            return whole
+        return ",".join(path and change(flag, path) for path in paths.split(",")) if "," in paths else paths
+
+    result, awaiting = [], None
+    for flag in flags:
+        word = _PASSED_ON.sub("", flag)
+        prefix = flag.removesuffix(word)
+        if awaiting and word:
+            word, awaiting = changed(awaiting, word), None
+        elif named := _PATH_FLAG.fullmatch(word):
+            name = word[: named.start(2)]
+            word, awaiting = name + changed(name.rstrip("=,"), named[2]), None if named[2] else name
+        result.append(prefix + word)
     return result
+
+
+def _among(
+    paths: Sequence[str], cwd: str, shipped: Mapping[str, bytes], carried: Mapping[str, bytes]
+) -> dict[str, _Header]:
+    """The headers at the places where one name is looked for."""
+
+    def read(files: Mapping[str, bytes]) -> dict[str, _Header]:
+        return {_tidy(path, cwd): one for path in paths if (one := _read(os.path.join(cwd, path), files))}
+
+    here = read(shipped)
+    if not carried:
+        return here
+    # A header that has moved to another folder must not be hidden by its old copy.
+    is_known = all(absolute(path, cwd) in carried for path in here)
+    return {
+        path: header
+        for path, header in read(carried).items()
+        if not here or (is_known and not os.path.isdir(os.path.dirname(absolute(path, cwd))))
+    } | here
 
 
 def _paths_in(flags: Sequence[str]) -> Iterator[tuple[bool, str]]:
@@ -126,5 +191,13 @@ def _read_file(path: str, _stamp: object) -> _Header:
         return _parse(file.read())
 
 
+@functools.lru_cache(4096)
+def _content(path: str, sha: str) -> bytes | None:
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        return data if hashlib.sha256(data := file.read()).hexdigest() == sha else None
+    return None
+
+
+@functools.lru_cache(4096)  # a recording's kernels share their headers
 def _parse(data: bytes) -> _Header:
     return _Header(hashlib.sha256(data).hexdigest(), tuple(_INCLUDE.findall(os.fsdecode(data))))

@@ -10,7 +10,6 @@ from tlpool.core.request import Request, Usage
 from tlpool.results import Span, Status
 
 WARNING_MARK = "tlpool: warning: "  # starts a line of a job's log that the caller should see
-MOVED_FLAGS = "TLPOOL_MOVED_FLAGS"  # in a context's env: flags that name shipped files, and their new forms
 
 
 def warn(warning: str) -> None:

@@ -1,44 +1,36 @@
 """A recording: the requests that a program made, in a file that many processes append to.
 
-    "tlpool recording 1\\n"   count: u32
-    then for each kernel:    mark: 4 bytes   size: u32   CRC-32: u32   a `RecordedKernel` as MessagePack
-
-A writer that is killed leaves part of a record, and the mark finds the next whole one. The count
-tells a file that was cut between two records from a complete one. It never falls, so a file that has
-lost kernels says so until as many have been recorded into it again.
+`recording_frames` has its layout.
 """
 
 import contextlib
 import fcntl
+import hashlib
 import os
 import re
 import stat
-import struct
-import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
 
 import msgspec
+from msgspec.structs import replace
 
-from tlpool.core import gpus
+from tlpool.core import recorded_gpus
+from tlpool.core import recording_frames as frames
 from tlpool.core.gpus import Profile
+from tlpool.core.recording_frames import START, Record, RecordKind
 from tlpool.core.request import Request
+from tlpool.core.source_files import SourceFile
 from tlpool.errors import SetupError, errors_named
 
-FORMAT_VERSION = 1
 SUFFIX = ".tlrec"
-MAX_BYTES = 2 << 30
 
-_MAGIC = b"tlpool recording "
-_FIRST_LINE = b"%s%d\n" % (_MAGIC, FORMAT_VERSION)
-_COUNT = struct.Struct("<I")
-_START = len(_FIRST_LINE) + _COUNT.size
-_MARK = b"\xf7tl\x01"
-_FRAME = struct.Struct("<4sII")
-_MAX_BAD_RECORDS = 1000
 _ENTRY = re.compile(r"\w[\w.-]*/\w[\w.-]*/kernels/([0-9a-f]{64})")
+
+_Body = TypeVar("_Body")
+_Identity = tuple[str, str, tuple[str, ...]]
 
 
 class RecordedKernel(msgspec.Struct, frozen=True):
@@ -48,9 +40,28 @@ class RecordedKernel(msgspec.Struct, frozen=True):
     tuner: str | None = None  # the configs of one `@autotune` call share this
     cache_dir: str | None = None  # where the program's own code had moved TileLang's cache
     set_by_program: tuple[str, ...] | None = None  # the settings that it was not started with
+    source_files: tuple[SourceFile, ...] = ()
+    headers: dict[str, bytes] = {}  # by their paths in the request's context; the file holds them apart
 
-    def identity(self) -> tuple[str, str, tuple[str, ...]]:
+    def identity(self) -> _Identity:
         return self.gpu.name, self.request.key, self.request.callbacks
+
+
+class _Revision(msgspec.Struct, frozen=True):
+    identity: _Identity
+    source_files: tuple[SourceFile, ...]
+
+
+@dataclass(frozen=True)
+class _Known:
+    """What can differ when a kernel is recorded again."""
+
+    headers: dict[str, str]
+    source_files: tuple[SourceFile, ...]
+
+    @classmethod
+    def of(cls, kernel: RecordedKernel) -> "_Known":
+        return cls(kernel.request.context.headers, kernel.source_files)
 
 
 @dataclass(frozen=True)
@@ -68,7 +79,7 @@ def is_recording(path: Path) -> bool:
     with contextlib.suppress(OSError):
         if path.is_file():  # a look into a pipe would use it up
             with path.open("rb") as file:
-                if file.read(len(_MAGIC)) == _MAGIC:
+                if file.read(len(frames.MAGIC)) == frames.MAGIC:
                     return True
     return path.suffix.lower() == SUFFIX
 
@@ -84,27 +95,27 @@ def read(path: Path, wanted: Sequence[Profile] = ()) -> list[RecordedKernel]:
 def salvage(path: Path, wanted: Sequence[Profile] = ()) -> tuple[list[RecordedKernel], str | None]:
     """As `read`, but a damaged file gives its whole records, and what to tell the user."""
     with errors_named(path), _shared(path) as file:
-        count = _read_header(path, file)
-        data = _read_rest(path, file)
-    records = list(_records(path, data))
-    found = [kernel for kernel, _ in records]
+        count = frames.read_count(path, file)
+        data = frames.read_rest(path, file)
+    records = list(frames.records(path, data))
+    found = RecordingReader(path).take(records)
     if not found:
         state = "is cut short or damaged, and holds no whole kernel" if count or data else "holds no kernels"
         raise SetupError(f"{path}: the recording {state}. Record it again.")
     damage = None
-    if len(found) < count or sum(span.stop - span.start for _, span in records) < len(data):
+    if len(found) < count or sum(span.stop - span.start for *_, span in records) < len(data):
         share = f": it has {len(found):,} of {count:,}" * (len(found) < count)
         damage = (
             f"{path} is cut short or damaged, so not all of its kernels are known{share}. "
             "Record the program into it again."
         )
-    types = _gpu_types(path, [kernel.gpu for kernel in found], wanted)
+    types = recorded_gpus.chosen_types(path, [kernel.gpu for kernel in found], wanted)
     kernels: dict[tuple[str, str], RecordedKernel] = {}
     for kernel in found:
         if gpu := types.get(kernel.gpu.name):
             place = gpu.name, kernel.request.key
             if place not in kernels or kernel.request.callbacks:
-                kernels[place] = msgspec.structs.replace(kernel, gpu=gpu)
+                kernels[place] = replace(kernel, gpu=gpu)
     return list(kernels.values()), damage
 
 
@@ -113,92 +124,146 @@ class RecordingReader:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self.known: set[object] = set()
-        self.whole = 0
-        self._read_up_to = _START
+        self.known: dict[_Identity, _Known] = {}
+        self.contents: dict[str, bytes] = {}  # of the headers, by digest
+        self._read_up_to = START
+        self._inode = 0
 
     def unread(self) -> list[RecordedKernel]:
-        """The whole records that were added since the last call. A file that has shrunk is read anew."""
+        """The whole kernels that were added since the last call.
+
+        One comes again if it was recorded with other headers, and all do if the file was cut or replaced.
+        """
         with errors_named(self._path), contextlib.suppress(FileNotFoundError), _shared(self._path) as file:
             if os.fstat(file.fileno()).st_size:  # a writer makes the file before it can lock it
-                _read_header(self._path, file)
+                frames.read_count(self._path, file)
                 return self.catch_up(file)
         return []
 
     def catch_up(self, file: BinaryIO) -> list[RecordedKernel]:
-        """As `unread`, for a caller that holds the lock. It leaves the file at its end."""
-        if os.fstat(file.fileno()).st_size < self._read_up_to:  # it was cut, or another run has mended it
+        """As `unread`, for a caller that holds the lock."""
+        status = os.fstat(file.fileno())
+        if status.st_size < self._read_up_to or status.st_ino != self._inode:
             self.rewind()
         file.seek(self._read_up_to)
-        kernels = [kernel for kernel, _ in _records(self._path, _read_rest(self._path, file))]
-        self.known.update(kernel.identity() for kernel in kernels)
-        self.whole += len(kernels)
-        self._read_up_to = file.tell()
+        kernels = self.take(frames.records(self._path, frames.read_rest(self._path, file)))
+        self._read_up_to, self._inode = file.tell(), status.st_ino
         return kernels
+
+    def take(self, records: Iterable[Record]) -> list[RecordedKernel]:
+        """The kernels among the file's next records, each as it was last recorded."""
+        kernels: dict[_Identity, RecordedKernel] = {}
+        for kind, body, _ in records:
+            if kind is RecordKind.KERNEL:
+                kernel = _checked(self._path, _decode(self._path, body, RecordedKernel))
+                kernels[kernel.identity()], self.known[kernel.identity()] = kernel, _Known.of(kernel)
+            elif kind is RecordKind.HEADER:
+                content = _decode(self._path, body, bytes)
+                self.contents[hashlib.sha256(content).hexdigest()] = content
+            elif known := self.known.get((revision := _decode(self._path, body, _Revision)).identity):
+                self.known[revision.identity] = _Known(known.headers, revision.source_files)
+        return [self._completed(kernel, self.known[identity]) for identity, kernel in kernels.items()]
 
     def rewind(self) -> None:
         self.known.clear()
-        self.whole, self._read_up_to = 0, _START
+        self.contents.clear()
+        self._read_up_to = START
+
+    def _completed(self, kernel: RecordedKernel, known: _Known) -> RecordedKernel:
+        carried = {path: self.contents[sha] for path, sha in known.headers.items() if sha in self.contents}
+        return replace(kernel, source_files=known.source_files, headers=carried)
 
 
 class RecordingWriter:
-    """Appends kernels that the file lacks. Threads and processes may share the file, and a writer."""
+    """Appends what the file lacks. Threads and processes may share the file, and a writer."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
         self._reader = RecordingReader(path)
+        self._added: dict[_Identity, list[_Known]] = {}
 
     def prepare(self) -> int:
         """Make the file, or drop what is not whole from it. Returns how many kernels it has lost."""
         with self._locked() as (file, count):
-            data = _read_rest(self._path, file)
-            spans = [span for _, span in _records(self._path, data)]
+            data = frames.read_rest(self._path, file)
+            records = list(frames.records(self._path, data))
+            whole = len(RecordingReader(self._path).take(records))
+            spans = [record.span for record in records]
             starts, stops = [*(s.start for s in spans), len(data)], [0, *(s.stop for s in spans)]
             if gaps := [(stop, start) for stop, start in zip(stops, starts, strict=True) if stop < start]:
                 # A writer that was killed in mid-record had not counted it yet.
-                torn = any(data.startswith(_MARK[:1], at) for at, _ in gaps)
-                count = max(count, len(spans) + torn)
+                torn = any(frames.begins_a_kernel(data[at:end]) for at, end in gaps)
+                count = max(count, whole + torn)
                 # In this order, the count tells of whatever a kill between the steps would lose.
-                _write_count(file, count)
-                file.truncate(file.seek(_START + gaps[0][0]))
+                frames.write_count(file, count)
+                file.truncate(file.seek(START + gaps[0][0]))
                 file.writelines(data[span] for span in spans if span.start > gaps[0][0])
-            return max(count - len(spans), 0)
+            return max(count - whole, 0)
 
     def lost(self) -> int:
         """How many of the kernels that the file once had are still to be made up for."""
         with self._locked() as (file, count):
             self._reader.catch_up(file)
-            return max(count - self._reader.whole, 0)
+            return max(count - len(self._reader.known), 0)
 
     def add(self, kernel: RecordedKernel) -> None:
+        """A kernel that the file has already gets today's headers and source files."""
         with self._locked() as (file, count):
             self._reader.catch_up(file)
-            if kernel.identity() not in self._reader.known:
-                body = msgspec.msgpack.encode(kernel)
-                file.write(_FRAME.pack(_MARK, len(body), zlib.crc32(body)) + body)
-                _write_count(file, max(count, self._reader.whole + 1))
+            if lacking := list(self._lacking(kernel)):
+                file.writelines(frames.framed(kind, msgspec.msgpack.encode(body)) for kind, body in lacking)
+                is_new = kernel.identity() not in self._reader.known
+                frames.write_count(file, max(count, len(self._reader.known) + is_new))
+                self._added.setdefault(kernel.identity(), []).append(_Known.of(kernel))
 
     def remove_if_empty(self) -> None:
         with contextlib.suppress(OSError):
-            if self._path.stat().st_size == _START:
+            if self._path.stat().st_size == START:
                 self._path.unlink()
+
+    def _lacking(self, kernel: RecordedKernel) -> Iterator[tuple[RecordKind, object]]:
+        """Headers come first, so that no kernel is whole without them."""
+        now, then = _Known.of(kernel), self._reader.known.get(kernel.identity())
+        contents = {now.headers[path]: content for path, content in kernel.headers.items()}
+        yield from (
+            (RecordKind.HEADER, data) for sha, data in contents.items() if sha not in self._reader.contents
+        )
+        if then and now in self._added.get(kernel.identity(), ()):
+            return  # or two files that define one kernel would take turns for ever
+        if then is None or then.headers != now.headers:
+            yield RecordKind.KERNEL, replace(kernel, headers={})
+        elif now.source_files not in ((), then.source_files):
+            yield RecordKind.SOURCE_FILES, _Revision(kernel.identity(), now.source_files)
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[tuple[BinaryIO, int]]:
         with errors_named(self._path):
-            if self._path.exists() and not stat.S_ISREG(self._path.stat().st_mode):
-                raise SetupError(f"{self._path}: a recording must be a plain file.")
+            _require_plain_file(self._path)
             with open(os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666), "r+b") as file:
                 fcntl.flock(file, fcntl.LOCK_EX)
                 try:
                     if not os.fstat(file.fileno()).st_size:
                         self._reader.rewind()
-                        file.write(_FIRST_LINE + _COUNT.pack(0))
+                        frames.write_count(file, 0)
                         file.seek(0)
-                    yield file, _read_header(self._path, file)
+                    yield file, frames.read_count(self._path, file)
                     file.flush()
                 finally:
                     fcntl.flock(file, fcntl.LOCK_UN)  # closing is not enough if another thread has forked
+
+
+def require_replaceable(path: Path) -> None:
+    """Only a recording may be replaced, however damaged, and only one that may be written."""
+    with errors_named(path), contextlib.suppress(FileNotFoundError):
+        _require_plain_file(path)
+        with path.open("r+b") as file:
+            if file.read(len(frames.MAGIC)) not in (b"", frames.MAGIC):
+                raise SetupError(f"{path}: the file is not a tlpool recording, so it is not replaced.")
+
+
+def _require_plain_file(path: Path) -> None:
+    if path.exists() and not stat.S_ISREG(path.stat().st_mode):
+        raise SetupError(f"{path}: a recording must be a plain file.")
 
 
 @contextlib.contextmanager
@@ -213,88 +278,20 @@ def _shared(path: Path) -> Iterator[BinaryIO]:
                 fcntl.flock(file, fcntl.LOCK_UN)  # closing is not enough if another thread has forked
 
 
-def _read_header(path: Path, file: BinaryIO) -> int:
-    line = file.readline(64)
-    if line == _FIRST_LINE and len(count := file.read(_COUNT.size)) == _COUNT.size:
-        return int(_COUNT.unpack(count)[0])
-    if _FIRST_LINE.startswith(line):
-        raise SetupError(f"{path}: the recording is cut short, and holds no whole kernel. Remove it.")
-    if version := re.fullmatch(_MAGIC + rb"(\d+)\n", line):
-        raise SetupError(
-            f"{path}: recording format {version[1].decode()} needs a newer tlpool. "
-            f"This one reads format {FORMAT_VERSION}."
-        )
-    raise SetupError(f"{path}: the file is not a tlpool recording.")
-
-
-def _write_count(file: BinaryIO, count: int) -> None:
-    file.seek(len(_FIRST_LINE))
-    file.write(_COUNT.pack(count))
-    file.flush()
-
-
-def _read_rest(path: Path, file: BinaryIO) -> bytes:
-    if os.fstat(file.fileno()).st_size > MAX_BYTES:
-        raise SetupError(f"{path}: the recording is larger than the limit of {MAX_BYTES >> 30} GiB.")
-    return file.read()
-
-
-def _records(path: Path, data: bytes) -> Iterator[tuple[RecordedKernel, slice]]:
-    """Each whole record, with its place in the data."""
-    at = bad = 0
-    while 0 <= (at := data.find(_MARK, at)) <= len(data) - _FRAME.size:
-        _, size, checksum = _FRAME.unpack_from(data, at)
-        body = memoryview(data)[at + _FRAME.size : at + _FRAME.size + size]
-        if size and len(body) == size and zlib.crc32(body) == checksum:
-            yield _decode(path, body), slice(at, at + _FRAME.size + size)
-            at += _FRAME.size + size
-        elif (bad := bad + 1) > _MAX_BAD_RECORDS:
-            raise SetupError(
-                f"{path}: over {_MAX_BAD_RECORDS:,} records are damaged. Remove it, and record it again."
-            )
-        else:
-            at += 1
-
-
-def _decode(path: Path, body: memoryview) -> RecordedKernel:
+def _decode(path: Path, body: memoryview, kind: type[_Body]) -> _Body:
     try:
-        kernel = msgspec.msgpack.decode(body, type=RecordedKernel)
+        return msgspec.msgpack.decode(body, type=kind)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise SetupError(f"{path}: a record cannot be understood: {error}.") from None
+
+
+def _checked(path: Path, kernel: RecordedKernel) -> RecordedKernel:
     request = kernel.request
     for key, entry in zip(
         (request.key, *request.aliases), (request.entry, *request.alias_entries), strict=True
     ):
         if not (found := _ENTRY.fullmatch(entry)) or found[1] != key:
             raise SetupError(f"{path}: a record names {entry!r}, which is not its cache entry.")
+    if any("\0" in name for name in request.context.headers):
+        raise SetupError(f"{path}: a record names a header that no file can be.")
     return kernel
-
-
-def _gpu_types(path: Path, recorded: Sequence[Profile], wanted: Sequence[Profile]) -> dict[str, Profile]:
-    """The profile to build with, by recorded name. Today's wins, since its labels may have changed."""
-
-    def same(then: Profile, now: Profile) -> bool:
-        if then.name == then.arch and now.name == f"{then.arch}a":  # `-g sm_90` means sm_90a
-            return True
-        return then.arch == now.arch and (then.name == now.name or then.arch in (then.name, now.name))
-
-    held = {profile.name: profile for profile in recorded}
-    for profile in wanted:
-        if not any(same(then, profile) for then in held.values()):
-            raise SetupError(
-                f"{path} was recorded for {', '.join(held)}, not {profile.name}. "
-                "Leave the GPU out, or record the program again for that type."
-            )
-    types = {}
-    for name, then in held.items():
-        if chosen := next((profile for profile in wanted if same(then, profile)), None):
-            types[name] = chosen
-        elif not wanted or then.kind == "c" or any(_runs_on(then, profile) for profile in wanted):
-            types[name] = now if (now := gpus.find(name)) and now.arch == then.arch else then
-    return types
-
-
-def _runs_on(recorded: Profile, card: Profile) -> bool:
-    """A kernel that fixes its own target is filed under that architecture, yet the card needs it."""
-    bare = recorded.name == recorded.arch and recorded.kind == card.kind == "cuda"
-    return bare and gpus.capability(recorded.arch)[0] == gpus.capability(card.arch)[0]

@@ -101,11 +101,14 @@ def snapshot(roots: Sequence[str], names: Iterable[str]) -> Snapshot:
                     files[file] = _read(file)
                     if file.endswith(_SOURCES):
                         pending += mentions(files[file]) - mentioned
+    return Snapshot(as_code(files), stamps, mentioned)
 
+
+def as_code(files: dict[str, bytes]) -> Code:
     digest = hashlib.sha256()
     for file in sorted(files):
         digest.update(os.fsencode(file) + b"\0" + hashlib.sha256(files[file]).digest())
-    return Snapshot(Code(digest.hexdigest(), files), stamps, mentioned)
+    return Code(digest.hexdigest(), files)
 
 
 @functools.lru_cache(8)

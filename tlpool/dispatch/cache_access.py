@@ -60,7 +60,7 @@ class CacheAccess:
     def publish(self, request: Request, state: JobState, built: Built, node: str) -> KeyOutcome:
         if not built.outcome.status.ok:
             return KeyOutcome(built.outcome.status, built.outcome.error, rejected=built.outcome.rejected)
-        # A recording is built with the headers of its node.
+        # A recording's headers that were not sent are the node's own.
         if state.recorded and (reasons := request.context.differences(built.context)):
             error = (
                 f"This machine and node {node} differ in {reasons[0].partition(': ')[0]}. Make them match."
@@ -80,14 +80,16 @@ class CacheAccess:
         request = recorded.kernel.request
         if request.callbacks:
             return KernelRequest(request, _RECORDED_CALLBACK.format(request.callbacks[0]))
-        here = context.recorded(request, state.call.environment.env)
+        here = context.recorded(recorded.kernel, state.call.environment.env)
         if self.on_cluster:  # the nodes' nvcc counts, and the caller may have another
             here = replace(here, nvcc=None)
         elif self._toolchain.would_ask(request) != request:
             warnings.append(_OTHER_TOOLCHAIN.format(recorded.source))
         if objection := state.submission.destination.objection(recorded.kernel.cache_dir):
             warnings.append(objection)  # only a warning, since that may be another machine's folder
-        return KernelRequest(replace(request, context=here))
+        carried = {path: digest for path, digest in here.headers.items() if not os.path.isfile(path)}
+        conflict = state.submission.carried_conflict(request.key, carried)
+        return KernelRequest(replace(request, context=here), conflict)
 
     def _find(self, request: Request, gpu: str) -> KeyOutcome | None:
         cache = self.cache

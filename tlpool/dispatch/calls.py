@@ -14,7 +14,7 @@ from tlpool.adapter.user_code import module_state, pickling
 from tlpool.core import user_files
 from tlpool.core.gpus import Profile, resolve
 from tlpool.core.messages import Call, Code, Global, JobEnvironment, Origin
-from tlpool.core.recording import Recorded
+from tlpool.core.recording import Recorded, RecordedKernel
 from tlpool.errors import SetupError, nearest
 from tlpool.jobs import Job
 
@@ -48,11 +48,14 @@ class Packer:
         self._snapshots = snapshots
         self._checked: set[object] = set()
         self._origins: dict[tuple[str | None, str], Origin] = {}
+        self._headers: dict[tuple[tuple[str, str], ...], Code | None] = {}
 
     def pack(self, job: Job) -> tuple[Call, Code | None]:
-        if isinstance(job.kernel, Recorded):  # built under the recorded settings, and with no code
+        if isinstance(job.kernel, Recorded):  # built under the recorded settings, and with only its headers
             then = environment.as_recorded(job.kernel.kernel.env, self._environment.env)
-            return Call(structs.replace(self._environment, env=then), Origin(None, None, ()), ()), None
+            code = self._headers_of(job.kernel.kernel, then)
+            origin = Origin(None, None, (), code.digest if code else None)
+            return Call(structs.replace(self._environment, env=then), origin, ()), code
         by_name, origin = self._by_name(job)
         try:
             pickled = pickling.dumps(by_name)
@@ -83,6 +86,17 @@ class Packer:
             pickled.parts,
             self._state(job, origin),
         ), shipped
+
+    def _headers_of(self, kernel: RecordedKernel, env: Mapping[str, str]) -> Code | None:
+        """All of them if the worker may lack one, since they include each other by relative paths."""
+        if not kernel.request.context.headers:
+            return None
+        built = context.recorded(kernel, env)
+        if (key := tuple(built.headers.items())) not in self._headers:
+            is_at_hand = self._snapshots is None and all(map(os.path.isfile, built.headers))
+            files = {} if is_at_hand else context.recorded_headers(kernel, built)
+            self._headers[key] = user_files.as_code(files) if files else None
+        return self._headers[key]
 
     def _state(self, job: Job, origin: Origin) -> tuple[Global, ...]:
         kernel = job.kernel

@@ -1,7 +1,7 @@
 """What is known of one unfinished job, and the result that it adds up to."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -59,6 +59,16 @@ class Submission:
     destination: Destination
     # By key. Headers are left out, since the user may edit one meanwhile.
     contexts: dict[str, BuildContext] = field(default_factory=dict)
+    carried: dict[tuple[str, str], str] = field(default_factory=dict)  # digests, by key and header
+
+    def carried_conflict(self, key: str, carried: Mapping[str, str]) -> str | None:
+        for path, digest in carried.items():
+            if self.carried.setdefault((key, path), digest) != digest:
+                return (
+                    f"The kernel was also recorded with another version of the header {path}, and a cache "
+                    "holds one binary for each key. Record it again for each GPU type, into each file."
+                )
+        return None
 
     def conflict(self, request: Request) -> str | None:
         own = (

@@ -8,11 +8,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
-from tlpool.adapter import environment
+from tlpool.adapter import context, environment, kernel_files
 from tlpool.adapter.user_code.tracebacks import explain
 from tlpool.cache.lookup import Lookup
 from tlpool.cache.store import Cache, roots_from
-from tlpool.core import gpus, recording
+from tlpool.core import gpus, headers, recording, source_files
 from tlpool.core.request import Request
 from tlpool.process.session import Notice, Session
 
@@ -84,7 +84,15 @@ def _record(request: Request, tuner: str | None, session: Session, output: Path)
     own = tuple(
         name for name in environment.BUILD_SETTINGS if settings.get(name) != session.settings.get(name)
     )
-    writer.add(recording.RecordedKernel(request, _gpu_of(request), settings, tuner, cache_dir, own))
+    files = source_files.noted(kernel_files.of(request), output)
+    if (carried := headers.contents(request.context.headers, context.working_folder())) is None:
+        session.tell(
+            Notice.WARNING,
+            f"The headers of {request.name} pass the limit of {headers.MAX_BYTES >> 20} MiB, "
+            "so the recording does not carry them. Install them where it is built.",
+        )
+    gpu = _gpu_of(request)
+    writer.add(recording.RecordedKernel(request, gpu, settings, tuner, cache_dir, own, files, carried or {}))
 
 
 def _gpu_of(request: Request) -> gpus.Profile:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,7 +12,7 @@ import psutil
 from tlpool.adapter.environment import BUILD_SETTINGS, CACHE_DIR
 from tlpool.core import recording
 from tlpool.core.gpus import Profile
-from tlpool.errors import SetupError, log
+from tlpool.errors import SetupError, errors_named, log
 from tlpool.intercept import attach
 from tlpool.intercept.boot.sitecustomize import Finder
 from tlpool.process.session import Journal, Notice, Session
@@ -19,13 +20,14 @@ from tlpool.wording import counted
 
 
 @contextlib.contextmanager
-def record(path: str | os.PathLike[str]) -> Iterator[None]:
+def record(path: str | os.PathLike[str], *, replace: bool = False) -> Iterator[None]:
     """Add to a recording each kernel that this process, or one that it starts, asks TileLang for.
 
+    With `replace`, they take the place of what the recording held, if there are any.
     Raises SetupError at the end if there was none, or if one could not be noted.
     """
     finder = Finder(("tilelang",), attach.importing)
-    with appending(Path(path)), new_session(Path(path), None) as journal:
+    with (replacing if replace else appending)(Path(path)) as file, new_session(file, None) as journal:
         with journal.session.entered(), attach.joined(journal.session, finder):
             yield
         for kind, text in journal.unread():
@@ -44,17 +46,42 @@ def new_session(output: Path | None, profile: Profile | None) -> Iterator[Journa
 
 
 @contextlib.contextmanager
-def appending(path: Path) -> Iterator[None]:
+def appending(path: Path) -> Iterator[Path]:
     """Refuses a bad file before the program runs, mends a damaged one, and leaves no empty one."""
     file = path.absolute()  # the program may change directory
     writer = recording.RecordingWriter(file)
     lost = writer.prepare()
     try:
-        yield
+        yield file
     finally:
         writer.remove_if_empty()
         if lost and file.exists():
             log.warning(f"{path} was damaged, and had lost {counted(lost, 'kernel')}. {_outlook(writer)}")
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Gives a new file to record into. It takes the old one's place at the end, if it has a kernel."""
+    recording.require_replaceable(path)
+    if not path.exists():
+        with appending(path) as file:
+            yield file
+        return
+    old = path.resolve()  # a link stays a link
+    with errors_named(path):
+        descriptor, name = tempfile.mkstemp(recording.SUFFIX, f"{old.stem[:50]}.new-", old.parent)
+        os.close(descriptor)
+    new = Path(name)
+    try:
+        with contextlib.suppress(OSError):  # not every file system has modes
+            shutil.copymode(old, new)
+        yield new
+    finally:
+        with errors_named(path):
+            if recording.RecordingReader(new).unread():
+                new.replace(old)
+            else:
+                new.unlink(missing_ok=True)
 
 
 def _outlook(writer: recording.RecordingWriter) -> str:

@@ -9,8 +9,9 @@ from tlpool.core import gpus, recording
 from tlpool.dispatch.calls import check_files
 from tlpool.dispatch.executor import JobGroup
 from tlpool.dispatch.unbuildable import tuner_of
+from tlpool.errors import log
 from tlpool.results import Result, Status
-from tlpool.sources import sweep
+from tlpool.sources import edits, sweep
 
 
 class _RecordedJob(jobs.Job):
@@ -36,6 +37,8 @@ def read(paths: Sequence[Path], gpu_names: Sequence[str]) -> list[JobGroup]:
         listed = each.jobs()
         groups += [JobGroup(listed, gpu, each.timeout) for gpu in its]
     for path, (kernels, damage) in recordings.items():
+        for warning in edits.warnings(path, kernels):
+            log.warning(warning)
         groups += of_recorded(path, kernels)
         if damage:
             rest = Result(job=_LostRecords(path), gpu=groups[-1].gpu.name, status=Status.FAILED, error=damage)

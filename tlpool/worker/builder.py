@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import os
-import re
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -13,6 +12,7 @@ from pathlib import Path
 from tlpool.adapter.releases import speedups
 from tlpool.cache import entries, inspection
 from tlpool.core.build_context import BuildContext
+from tlpool.core.header_copies import HeaderCopies
 from tlpool.core.messages import Code, Entry
 from tlpool.core.request import Usage
 from tlpool.core.retry import RetryableError
@@ -56,12 +56,15 @@ class Builder:
         self._headers: dict[tuple[str, ...], asyncio.Task[Path | None]] = {}
 
     async def finish(
-        self, plan: Plan, meter: Meter, code: Code | None, context: BuildContext, reuse: bool = True
+        self, plan: Plan, meter: Meter, copies: HeaderCopies | None, context: BuildContext, reuse: bool = True
     ) -> tuple[tuple[Entry, ...], Usage]:
         if plan.device is None or plan.host is None:
             return plan.entries, plan.usage
         (path,) = [entry.path for entry in plan.entries if entries.is_binary(entry.path)]
-        device = self.with_shipped_headers(plan.device, code) if code else plan.device
+        device = plan.device
+        if copies:
+            nvcc, *flags = device.command
+            device = command.DeviceBuild((nvcc, *copies.flags(flags)), copies.source(device.source))
         binary = await (
             self._binary(path, context, device, meter) if reuse else self._compile(device, meter, None)
         )
@@ -75,6 +78,11 @@ class Builder:
     def forget_binaries(self, context: BuildContext) -> None:
         digest = context.digest()
         self._binaries = {key: binary for key, binary in self._binaries.items() if key[1] != digest}
+
+    def copy_code(self, code: Code, cwd: str) -> HeaderCopies:
+        copies = HeaderCopies(str(self._scratch / f"code-{code.digest}"), cwd)
+        copies.write(code.files)
+        return copies
 
     def forget_code(self, digest: str) -> None:
         shutil.rmtree(self._scratch / f"code-{digest}", ignore_errors=True)
@@ -168,28 +176,6 @@ class Builder:
                 Status.FAILED, f"{Path(tool[0]).name}: {errors or 'failed with no message'}", bool(errors)
             )
         return printed
-
-    def with_shipped_headers(self, device: command.DeviceBuild, code: Code) -> command.DeviceBuild:
-        """Point the include paths that name the caller's files at copies on this node."""
-        copies = self._scratch / f"code-{code.digest}"
-
-        def relocate(path: re.Match[str]) -> str:
-            name = os.path.normpath(path[0])
-            if not any(file == name or file.startswith(name + os.sep) for file in code.files):
-                return path[0]
-            if not copies.exists():
-                with self._folder() as staged:  # a full disk must not leave half of them
-                    for file, data in code.files.items():
-                        Path(f"{staged}{file}").parent.mkdir(parents=True, exist_ok=True)
-                        Path(f"{staged}{file}").write_bytes(data)
-                    staged.rename(copies)
-            return f"{copies}{name}"
-
-        flags = [re.sub(r"(?:^|(?<=^-I)|(?<==))/.+", relocate, flag) for flag in device.command[1:]]
-        # The copies are searched first, and a shared file system may have more.
-        flags += [flag for flag in device.command if flag.startswith("-I/") and flag not in flags]
-        source = re.sub(r'(?<=#include ")/[^"\n]+', relocate, device.source)
-        return command.DeviceBuild((device.command[0], *flags), source)
 
     @contextlib.contextmanager
     def _folder(self) -> Iterator[Path]:

@@ -1,7 +1,6 @@
 """The two tasks that a worker is given: elaborate a job, and build a request."""
 
 import contextlib
-import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +13,7 @@ from tlpool.adapter.releases import speedups
 from tlpool.cache.entries import is_binary
 from tlpool.core import headers, messages
 from tlpool.core.build_context import BuildContext
+from tlpool.core.header_copies import HeaderCopies
 from tlpool.core.messages import (
     Build,
     Built,
@@ -27,7 +27,6 @@ from tlpool.core.messages import (
 )
 from tlpool.core.retry import RetryableError
 from tlpool.nvcc import cubin
-from tlpool.nvcc.command import DeviceBuild
 from tlpool.nvcc.plan import Plan
 from tlpool.process.children import Children, ForkedProcess, TaskFailure
 from tlpool.results import Status
@@ -80,11 +79,14 @@ class Tasks:
         meter = Meter(self.cores, self._node, command.priority, command.timeout)
         code = self.code.get(command.call.origin.code or "")
         context = _with_todays_headers(command, code)
+        copies = None
+        if code and (context.headers or command.request.flags):
+            copies = self.builder.copy_code(code, command.call.environment.cwd or "")
         try:
-            plan = await self._lower(command, meter)
+            plan = await self._lower(command, meter, copies)
             self._tell(Waiting(command.id))
             with _compile_timeout(meter, command.call.environment):
-                entries, usage = await self.builder.finish(plan, meter, code, context, reuse)
+                entries, usage = await self.builder.finish(plan, meter, copies, context, reuse)
         except TaskFailure as failure:
             return Built(command.id, meter.outcome(failure.status, failure.error, failure.rejected))
         if context.headers and context != _with_todays_headers(command, code):
@@ -106,24 +108,22 @@ class Tasks:
             parked.python.close()
             self.parents.release(parked.parent)
 
-    async def _lower(self, command: Build, meter: Meter) -> Plan:
+    async def _lower(self, command: Build, meter: Meter, copies: HeaderCopies | None) -> Plan:
         request = command.request
         parked = self._parked.get(command.parked) if command.parked is not None else None
         with contextlib.ExitStack() as held:
             held.callback(self.unpark, command.parked)
             if command.parked is not None:
                 self.cores.expect(command.parked, False)
-            context = self._with_shipped_headers(command)
-            if (
-                parked
-                and parked.key == request.key
-                and parked.python.alive
-                and context is command.call.environment
-            ):
+            # Where TileLang runs the compiler itself, the child has to know of the copies.
+            is_pooled = request.is_poolable and "pooled_nvcc" in speedups.on()
+            if parked and parked.key == request.key and parked.python.alive and (is_pooled or not copies):
                 async with meter.on_core(Stage.PARKED) as slot, slot.phase("lower"):
                     lowered = await _ask(parked.python, steps.Lower(request, None), meter, "lower")
             else:
-                step: steps.Step = steps.Lower(request, context)
+                given = command.call.environment
+                env = given.env | (copies.environment() if copies else {})
+                step: steps.Step = steps.Lower(request, replace(given, env=env))
                 if request.callbacks:
                     source = (await self._parent(command.id, command.call, meter, held)).python
                     step = steps.RunJob(command.call, lower=request.key)
@@ -134,19 +134,6 @@ class Tasks:
                     _, lowered = await self._in_child(source, step, slot, "lower", held)
         assert isinstance(lowered, steps.Lowered)
         return lowered.plan
-
-    def _with_shipped_headers(self, command: Build) -> JobEnvironment:
-        """Where TileLang runs the compiler, the child has to point its flags at this node's copies."""
-        context, code = command.call.environment, self.code.get(command.call.origin.code or "")
-        if code is None or (command.request.is_poolable and "pooled_nvcc" in speedups.on()):
-            return context
-        flags = command.request.flags
-        whole = headers.anchored(flags, context.cwd or "", code.files)
-        here = self.builder.with_shipped_headers(DeviceBuild(("", *whole), ""), code).command[1:]
-        moved = {old: new for old, new in zip(flags, here, strict=False) if old != new}
-        if not moved:
-            return context
-        return replace(context, env={**context.env, messages.MOVED_FLAGS: json.dumps(moved)})
 
     async def _parent(self, task: int, call: Call, meter: Meter, held: contextlib.ExitStack) -> Parent:
         parent = await self.parents.acquire(call, meter, lambda: self._tell(Waiting(task)))

@@ -6,7 +6,6 @@ that is cached exists by then, so they are stopped there.
 
 import contextlib
 import functools
-import json
 import os
 import re
 import subprocess
@@ -17,7 +16,8 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from tlpool.adapter import environment, toolchain, upstream
-from tlpool.core.messages import MOVED_FLAGS
+from tlpool.core import headers
+from tlpool.core.header_copies import HeaderCopies
 from tlpool.core.request import Request, Usage
 from tlpool.nvcc import command
 
@@ -32,7 +32,7 @@ class Compilers:
     def __init__(self, request: Request, scratch: Path) -> None:
         self._request = request
         self._scratch = scratch
-        self._moved: dict[str, str] = json.loads(os.environ.get(MOVED_FLAGS, "{}"))
+        self._copies = HeaderCopies.given()
         self._printed = ""
 
     @contextlib.contextmanager
@@ -55,8 +55,13 @@ class Compilers:
         if self._request.backend == "nvrtc" or "tilelang.contrib.nvrtc" in sys.modules:
             nvrtc = upstream.get("nvrtc.nvrtc")
             patches["nvrtc.nvrtc"] = with_replaced(
-                nvrtc, nvrtcCompileProgram=functools.partial(self._nvrtc, nvrtc)
+                nvrtc,
+                nvrtcCreateProgram=functools.partial(self._nvrtc_program, nvrtc),
+                nvrtcCompileProgram=functools.partial(self._nvrtc, nvrtc),
             )
+        for name, words in zip(headers.NVCC_FLAGS, environment.nvcc_flags(), strict=True):
+            if self._copies and words:
+                os.environ[name] = " ".join(self._copies.flags(words))
         with contextlib.ExitStack() as undo:
             for name, new in patches.items():
                 undo.enter_context(upstream.patch(name, new))
@@ -83,6 +88,10 @@ class Compilers:
     def _popen(self, words: list[str], **options: Any) -> Any:
         return subprocess.Popen(self._on_this_node(words), **options)
 
+    def _nvrtc_program(self, nvrtc: Any, source: bytes, *rest: Any) -> Any:
+        text = self._copies.source(source.decode()).encode() if self._copies else source
+        return nvrtc.nvrtcCreateProgram(text, *rest)
+
     def _nvrtc(self, nvrtc: Any, program: Any, _: int, options: list[bytes]) -> Any:
         # A precompiled header serves only later kernels of this process, and is left in the working folder.
         words = [word for word in self._on_this_node(list(map(os.fsdecode, options))) if word != "-pch"]
@@ -105,7 +114,14 @@ class Compilers:
             print(self._printed)
 
     def _on_this_node(self, words: Sequence[str]) -> list[str]:
-        return [self._moved.get(word, word) for word in words]
+        """With this node's copies of the headers, also in the source that TileLang has written."""
+        if not self._copies:
+            return list(words)
+        scratch = os.path.dirname(self._copies.root)
+        for file in (Path(word) for word in words if word.endswith((".cu", ".cpp", ".cc", ".c"))):
+            if file.resolve().is_relative_to(os.path.realpath(scratch)) and file.is_file():
+                file.write_text(self._copies.source(file.read_text()))
+        return self._copies.flags(words)
 
 
 def with_replaced(module: types.ModuleType, **replaced: Any) -> Any:

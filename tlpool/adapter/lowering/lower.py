@@ -23,6 +23,7 @@ from tlpool.adapter.lowering import backends, cutedsl
 from tlpool.adapter.releases import speedups, versions
 from tlpool.cache import entries
 from tlpool.core import differences, headers
+from tlpool.core.header_copies import HeaderCopies
 from tlpool.core.request import Request, Usage
 from tlpool.nvcc import cubin, host
 from tlpool.nvcc.command import DeviceBuild
@@ -88,7 +89,9 @@ class _Commands:
         if dash_o != "-o" or self.device is not None:
             raise RuntimeError(f"TileLang runs nvcc in a way that tlpool does not know: {command}")
         before, after = environment.nvcc_flags()
-        words = headers.anchored([*before, *flags[1:], *after], context.working_folder())
+        copies = HeaderCopies.given()  # it knows the caller's folder, which this node may lack
+        words = [*before, *flags[1:], *after]
+        words = headers.anchored(copies.flags(words) if copies else words, context.working_folder())
         self.device = DeviceBuild((flags[0], *words), Path(source).read_text())
         return _finished(output)
 
