@@ -111,10 +111,12 @@ def test_a_recording_is_not_replaced_by_nothing(tmp_path, command, status):
     assert (list(tmp_path.iterdir()), path.read_bytes()) == ([path], caches.RECORDING.read_bytes())
 
 
-def test_a_failure_for_one_gpu_type_ends_the_series(tmp_path):
-    words = ["record", "-g", "H100", "-g", "A100", "-o", tmp_path / "a", "--", "sh", "-c", "echo ran; exit 3"]
-    done = commands.tlpool(*words, status=3)
-    assert (done.stdout, "failed for H100, so it was not run for A100" in done.stderr) == ("ran\n", True)
+@pytest.mark.parametrize(("end", "status", "runs"), [("exit 1", 1, 2), ("exit 2", 2, 1), ("kill $$", -15, 1)])
+def test_the_next_gpu_type_is_run_after_a_plain_failure_only(tmp_path, end, status, runs):
+    words = ["record", "-g", "H100", "-g", "A100", "-o", tmp_path / "a", "--", "sh", "-c", f"echo ran; {end}"]
+    done = commands.tlpool(*words, status=status)
+    assert done.stdout == "ran\n" * runs
+    assert ("failed for H100, so it was not run for A100" in done.stderr) == (runs == 1)
 
 
 def test_a_tilelang_without_the_hooks_is_refused(tmp_path):

@@ -2,11 +2,12 @@
 
 import os
 import shutil
+import subprocess
 import sys
 
 import pytest
 
-from tests.support import commands, stock
+from tests.support import caches, commands, stock
 from tlpool.core import recording
 
 pytestmark = pytest.mark.slow
@@ -55,6 +56,36 @@ def test_an_edit_is_named_until_its_kernels_are_recorded_again(tmp_path, cache, 
     record(2, "--replace")
     assert (len(recording.read(path)), warnings(path), path.stat().st_mode & 0o777) == (3, [], 0o640)
     assert list(project.glob("*.tlrec")) == [path]
+
+
+@pytest.mark.parametrize(("end", "status"), [("exit(1)", 1), ("signal.raise_signal(signal.SIGINT)", -2)])
+def test_a_run_that_fails_replaces_nothing_and_keeps_its_own_kernels(tmp_path, end, status):
+    (path := tmp_path / "a.tlrec").write_bytes(old := caches.RECORDING.read_bytes())
+    (app := tmp_path / "app.py").write_text(stock.RARE_GC + APP.format(size=1) + end)
+    words = ["record", "--replace", "-g", "cpu", "-o", path, "--", sys.executable, app]
+    said = commands.tlpool(*words, status=status).stderr
+    (new,) = tmp_path.glob("a.new-*.tlrec")
+    assert (path.read_bytes(), len(recording.read(new)), f"3 kernels in {new}" in said) == (old, 3, True)
+
+
+BLOCKS = """
+import pathlib, pytest, tilelang, tlpool, forms
+old = pathlib.Path("a.tlrec").read_bytes()
+with pytest.raises(KeyboardInterrupt), tlpool.record("a.tlrec", replace=True):
+    tilelang.compile(forms.program(1), target="c")
+    raise KeyboardInterrupt
+assert pathlib.Path("a.tlrec").read_bytes() == old
+with tlpool.record("a.tlrec", replace=True):
+    tilelang.compile(forms.program(2), target="c")
+"""
+
+
+def test_a_block_replaces_a_recording_unless_it_raises(tmp_path, cache):
+    shutil.copy(caches.RECORDING, path := tmp_path / "a.tlrec")
+    env = commands.environment(TILELANG_CACHE_DIR=cache)
+    subprocess.run([sys.executable, "-c", stock.RARE_GC + BLOCKS], cwd=tmp_path, env=env, check=True)
+    (kept,), (replaced,) = recording.read(*tmp_path.glob("a.new-*")), recording.read(path)
+    assert kept.request.key != replaced.request.key
 
 
 def test_several_gpu_types_are_recorded_built_checked_and_packed(tmp_path, cache):

@@ -99,7 +99,7 @@ def _check_command(command: Sequence[str], gpu: Sequence[str], cache_dir: str | 
         if not run.journal.heard[Notice.MISS] and not run.journal.fault():
             count = len(run.journal.heard[Notice.ASKED])
             record.say(f"{counted(count, 'kernel')}{run.label}: {count:,} hit")
-    launch.exit_as(runs[-1].status)
+    launch.exit_as(record.status_of(runs))
 
 
 def _write(path: Path, counts: dict[str, int], results: Sequence["Checked"]) -> None:

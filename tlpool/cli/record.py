@@ -42,7 +42,7 @@ def record(
         ),
     ] = None,
     replace: Annotated[
-        bool, typer.Option("--replace", help="Start the recording afresh, unless nothing is recorded.")
+        bool, typer.Option("--replace", help="Start the recording afresh, if the command succeeds.")
     ] = False,
 ) -> None:
     """Run a program, and note every kernel that it asks TileLang for."""
@@ -50,17 +50,23 @@ def record(
     from tlpool.process.session import Notice
 
     profiles = resolved(gpu or ())
-    has_old = replace and output.exists()
-    with (recorder.replacing if replace else recorder.appending)(output) as file:
-        runs = watch_each(command, file, profiles, {})
-        counts = {run.label: count for run in runs if (count := len(run.journal.heard[Notice.ASKED]))}
-        if has_old and len(counts) < max(len(profiles), 1):
-            file.unlink(missing_ok=True)
-            say(f"{output} is left as it was{', since a GPU type has no kernel' * bool(counts)}")
-            counts.clear()
-    for label, count in counts.items():
-        say(f"recorded {counted(count, 'kernel')}{label} in {output}")
-    launch.exit_as(runs[-1].status)
+    runs: list[CommandRun] = []
+    is_replacing = replace and output.exists()
+    opened = (
+        recorder.replacing(output, lambda: not status_of(runs)) if replace else recorder.appending(output)
+    )
+    with opened as file:
+        runs += watch_each(command, file, profiles, {})
+    if not (is_replacing and status_of(runs)):
+        for run in runs:
+            if count := len(run.journal.heard[Notice.ASKED]):
+                say(f"recorded {counted(count, 'kernel')}{run.label} in {output}")
+    launch.exit_as(status_of(runs))
+
+
+def status_of(runs: Sequence[CommandRun]) -> int:
+    """That of the last run that failed."""
+    return next((run.status for run in reversed(runs) if run.status), 0)
 
 
 def resolved(gpu: Sequence[str]) -> list["Profile"]:
@@ -77,12 +83,13 @@ def resolved(gpu: Sequence[str]) -> list["Profile"]:
 def watch_each(
     command: Sequence[str], output: Path | None, profiles: Sequence["Profile"], env: Mapping[str, str]
 ) -> list[CommandRun]:
-    """Run the command for each GPU type in turn, or once on the real GPU. A failure ends the series."""
+    """Run the command for each GPU type in turn, or once on the real GPU."""
     runs: list[CommandRun] = []
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
     turns: list[Profile | None] = [*profiles] or [None]
     for profile in turns:
-        if runs and runs[-1].status:
+        # A miss and a failed test give 1. A program that catches Ctrl-C gives another, as pytest does.
+        if runs and runs[-1].status not in (0, 1):
             left = ", ".join(each.name for each in profiles[len(runs) :])
             say(f"the command failed{runs[-1].label}, so it was not run for {left}")
             break

@@ -4,7 +4,7 @@ import contextlib
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import psutil
@@ -23,7 +23,7 @@ from tlpool.wording import counted
 def record(path: str | os.PathLike[str], *, replace: bool = False) -> Iterator[None]:
     """Add to a recording each kernel that this process, or one that it starts, asks TileLang for.
 
-    With `replace`, they take the place of what the recording held, if there are any.
+    With `replace`, they take the place of what the recording held, unless the block raises.
     Raises SetupError at the end if there was none, or if one could not be noted.
     """
     finder = Finder(("tilelang",), attach.importing)
@@ -60,8 +60,11 @@ def appending(path: Path) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Gives a new file to record into. It takes the old one's place at the end, if it has a kernel."""
+def replacing(path: Path, succeeded: Callable[[], bool] = lambda: True) -> Iterator[Path]:
+    """Gives a new file to record into, which takes the old one's place at the end.
+
+    A run that failed may have stopped before some kernels, so then both files are kept.
+    """
     recording.require_replaceable(path)
     if not path.exists():
         with appending(path) as file:
@@ -71,17 +74,26 @@ def replacing(path: Path) -> Iterator[Path]:
     with errors_named(path):
         descriptor, name = tempfile.mkstemp(recording.SUFFIX, f"{old.stem[:50]}.new-", old.parent)
         os.close(descriptor)
-    new = Path(name)
+    new, is_complete = Path(name), False
     try:
         with contextlib.suppress(OSError):  # not every file system has modes
             shutil.copymode(old, new)
         yield new
+        is_complete = succeeded()
     finally:
         with errors_named(path):
-            if recording.RecordingReader(new).unread():
+            if not (kernels := recording.RecordingReader(new).unread()):
+                new.unlink(missing_ok=True)
+                log.warning(f"{path} is left as it was.")
+            elif is_complete:
+                with new.open("rb") as written:
+                    os.fsync(written.fileno())  # or a power cut could lose both
                 new.replace(old)
             else:
-                new.unlink(missing_ok=True)
+                log.warning(
+                    f"{path} is left as it was, since the run failed. It recorded "
+                    f"{counted(len(kernels), 'kernel')} in {new}: move that file over it, or remove it."
+                )
 
 
 def _outlook(writer: recording.RecordingWriter) -> str:
