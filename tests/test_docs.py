@@ -43,6 +43,7 @@ gemm, rms_norm, attention = map(small, (samples.gemm, samples.rms_norm, samples.
 {TINY}def warm_up(): lazy(2)
 """,
     "serve.py": "import model; model.warm_up()",
+    "warmup.py": f"{stock.RARE_GC}{TINY}lazy(3)",
 }
 
 

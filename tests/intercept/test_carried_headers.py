@@ -9,7 +9,7 @@ import types
 import pytest
 
 from tests.kernels import including
-from tests.support import commands, loopback, stock
+from tests.support import commands, loopback, stock, targets
 from tlpool.core import recording
 
 pytestmark = pytest.mark.slow
@@ -74,3 +74,21 @@ def test_a_node_that_lacks_them_and_the_callers_folder_builds_them(app, cache, t
     including.write(app.headers)
     checked = commands.tlpool("check", app.path, "-g", "H100", "--cache-dir", cache, cwd=app.folder)
     assert "6 hit" in checked.stdout
+
+
+def test_nvrtc_finds_them_and_so_does_a_variable_of_nvccs(cache, tmp_path):
+    including.write(headers := tmp_path / "my_headers")
+    program = f"""{stock.RARE_GC}import os, tilelang
+from scaled import program
+tilelang.compile(program(1, '#include "{headers}/scale.h"'), execution_backend="nvrtc")
+tilelang.compile(program(2, "#include <scale.h>"), compile_flags=["-Imy_headers"], **{targets.NVRTC_COMPILER})
+os.environ["NVCC_APPEND_FLAGS"] = "-include my_headers/scale.h"
+tilelang.compile(program(3))
+"""
+    options = {"cwd": tmp_path, "TILELANG_CACHE_DIR": cache, **targets.toolkit()}
+    commands.tlpool("record", "-g", "H100", "-o", "a.tlrec", "--", sys.executable, "-c", program, **options)
+    shutil.rmtree(headers)
+    assert "3 built" in commands.tlpool("warm", "a.tlrec", **options).stdout
+    including.write(headers)
+    checked = commands.tlpool("check", "-g", "H100", "--", sys.executable, "-c", program, **options)
+    assert "3 kernels: 3 hit" in checked.stderr
