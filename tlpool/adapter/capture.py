@@ -15,7 +15,7 @@ from tilelang.autotuner.param import AutotuneResult
 
 from tlpool.adapter import environment, keys, upstream
 from tlpool.adapter.releases import known, versions
-from tlpool.adapter.simulated_gpu import device, fake_ops
+from tlpool.adapter.simulated_gpu import device, fake_ops, invented
 from tlpool.adapter.simulated_gpu.stand_in import StandIn
 from tlpool.adapter.user_code.tracebacks import explain
 from tlpool.core.messages import KernelRequest
@@ -59,6 +59,7 @@ class Recorder:
 
 recorder = Recorder()
 tuners = itertools.count()
+stand_in_type = StandIn
 _RUN = uuid.uuid4().hex
 
 
@@ -83,17 +84,29 @@ def install() -> None:
     if known.release(tilelang.__version__):  # these only improve an error, and read much of a jit function
         upstream.patch("JITFunc.get_tir", functools.partial(_check_keywords, False))
         upstream.patch("JITFunc._is_lazy_style", functools.partial(_check_keywords, True))
+    upstream.patch("_do_bench_impl", _time)
     fake_ops.install()
 
 
-def _cached(_: Any, cache: Any, /, *args: Any, **kwargs: Any) -> StandIn:
+def _time(_: Any, fn: Callable[[], object], *__: Any, quantiles: Any = None, **___: Any) -> Any:
+    fn()
+    return (
+        [invented.milliseconds() for _ in quantiles]
+        if quantiles and len(quantiles) > 1
+        else invented.milliseconds()
+    )
+
+
+def _cached(stock: Any, cache: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not tilelang.is_cache_enabled():
+        if device.is_rehearsal:
+            return stock(cache, *args, **kwargs)  # it makes a JITKernel, which the hook reports
         raise RuntimeError("This code turns TileLang's cache off, so it would not use what tlpool builds.")
     key, inputs = keys.key_of(cache, *args, **kwargs)
     request = keys.to_request(key, inputs)
     captured = Captured(request, cache, args, kwargs, device.misfit(request))
     recorder.note(captured)
-    return StandIn(inputs, lambda: recorder.note(captured))
+    return stand_in_type(inputs, lambda: recorder.note(captured))
 
 
 def _par_compile_here(_: Any, /, *args: Any, **kwargs: Any) -> list[Any]:
@@ -167,5 +180,8 @@ def _tune(_stock: Any, tuner: Any, *_: Any, **__: Any) -> Any:
     if not good:
         raise errors[0]
     config, kernel = good[0]
-    kernel.config = config
-    return AutotuneResult(config=config, func=kernel.prim_func, kernel=kernel)
+    kernel.config, kernel.latency, kernel.ref_latency = config, *[invented.number(1.0)] * 2
+    if stand_in_type is not StandIn:  # to a job, the winner is of no account
+        invented.note("the autotuner's winner")
+    timings = {"latency": kernel.latency, "ref_latency": kernel.ref_latency}
+    return AutotuneResult(config=config, func=kernel.prim_func, kernel=kernel, **timings)

@@ -6,6 +6,7 @@ It sits where TileLang makes a key, which it does once for each kernel and never
 import contextlib
 import functools
 import gc
+import inspect
 import uuid
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
@@ -16,7 +17,7 @@ from tilelang.jit import JITImpl
 
 from tlpool.adapter import callbacks, capture, keys, upstream
 from tlpool.adapter.releases import known, versions
-from tlpool.adapter.simulated_gpu import device, fake_ops, stand_in
+from tlpool.adapter.simulated_gpu import device, fake_ops, stand_in, unsupported
 from tlpool.core.gpus import Profile
 from tlpool.core.request import Request
 from tlpool.process.session import Notice
@@ -48,8 +49,8 @@ def install(policy: Policy, simulated: Profile | None) -> None:
         capture.install()
         capture.begin().on_request = _on_captured
         fake_ops.on_fake_path = functools.partial(policy.tell, Notice.WARNING)
-        stand_in.on_error = lambda error: policy.tell(Notice.ERROR, f"{_ONLY_WITHOUT_A_GPU} {error}")
-        stand_in.MetaErrors().__enter__()
+        capture.stand_in_type = stand_in.ProgramStandIn
+        unsupported.on_error = lambda error: policy.tell(Notice.ERROR, f"{_ONLY_WITHOUT_A_GPU} {error}")
         return
     keys.install()
     keys.listeners.append(lambda keyed: policy.on_request(lambda: keys.to_request(*keyed), _tuner.get()))
@@ -72,7 +73,7 @@ def ask_again() -> None:
 
 
 def _on_captured(captured: capture.Captured) -> None:
-    if not device.unanswered:  # after that the program is guessing, and the session has failed
+    if device.is_rehearsal or not device.unanswered:  # after that the program is guessing
         _policy.on_request(lambda: captured.request, capture.tuner_name())
 
 
@@ -83,6 +84,11 @@ def _construct(stock: Callable[..., None], kernel: Any, func: Any = None, *args:
         cause = "TileLang's cache is turned off" if disabled else "it bypasses TileLang's cache"
         text = f"The program compiles {func.attrs['global_symbol']} on every run, since {cause}."
         _policy.on_bypass(text, Notice.ERROR if disabled else None)
+        if device.is_rehearsal:
+            call = inspect.signature(stock).bind(kernel, func, *args, **kwargs)
+            call.apply_defaults()
+            kernel.__class__ = stand_in.ProgramStandIn
+            return stand_in.StandIn.__init__(kernel, call.arguments, lambda: None)
     stock(kernel, func, *args, **kwargs)
 
 

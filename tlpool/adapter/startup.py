@@ -23,9 +23,11 @@ def start(scratch: Path) -> HostBuild | None:
         upstream.require()
     from tlpool.adapter import capture, own_kernels
     from tlpool.adapter.lowering import lower
+    from tlpool.adapter.simulated_gpu import eager, simulation  # noqa: F401
     from tlpool.adapter.speedups import ast_cache
     from tlpool.adapter.user_code import elaborate  # noqa: F401
 
+    eager.spare_dynamo()
     capture.install()
     callbacks.remember_stock()
     if "ast_cache" in speedups.on():

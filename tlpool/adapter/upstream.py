@@ -97,6 +97,7 @@ TABLE = (
     Name(f"{_TUNER}:_init_logger_handlers", "", _OPTIONAL),
     Name(f"{_TUNER}:_PASS_CONFIGS_KEY", first="0.1.13"),
     Name("tilelang.profiler.torch_bench:_flush_cache", "cache", _OPTIONAL, first="0.1.16"),
+    Name("tilelang.profiler.bench:_do_bench_impl", "fn quantiles ...", _OPTIONAL),
     # Questions about the device.
     Name("tilelang.backend.target:auto_detect_target", "", _ALWAYS),
     Name("tilelang.backend.target:determine_target", "target return_object", _ALWAYS),

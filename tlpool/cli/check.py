@@ -2,15 +2,12 @@
 
 import json
 import os
-import shlex
-import shutil
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, NoReturn
+from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
-from typer.core import TyperCommand
 
 from tlpool.cli import display, options, record
 from tlpool.errors import SetupError, errors_named
@@ -21,16 +18,6 @@ if TYPE_CHECKING:
 
 _REPORT_VERSION = 1
 _STATUSES = ("hit", "miss", "stale", "damaged", "failed", "unbuildable")
-
-
-class CheckCommand(TyperCommand):
-    """Keeps what follows `--` apart from the sources."""
-
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        if "--" in args:
-            at = args.index("--")
-            args, ctx.meta["command"] = args[:at], args[at + 1 :]
-        return super().parse_args(ctx, args)
 
 
 def check(
@@ -51,12 +38,7 @@ def check(
     report: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a .json report.")] = None,
 ) -> None:
     """Say whether each kernel is in the cache, and if not, why. Compiles nothing."""
-    command = context.meta.get("command")
-    if bool(sources) == bool(command):
-        raise SetupError("Give either sweep files and recordings, or `--` and a command.")
-    if sources and shutil.which(sources[0]) and not sources[0].exists():
-        words = shlex.join(map(str, sources))
-        raise SetupError(f"{sources[0]} is a command. Put `--` before it: tlpool check -- {words}")
+    command = options.command_or_sources(context, sources)
     if command:
         if (address, workers, timeout, report) != (None,) * 4:
             raise SetupError(

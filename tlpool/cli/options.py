@@ -1,10 +1,15 @@
 """The flags that commands share."""
 
 import enum
+import shlex
+import shutil
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from typer import Option
+from typer import Context, Option
+from typer.core import TyperCommand
+
+from tlpool.errors import SetupError
 
 
 class PlacementChoice(enum.StrEnum):
@@ -64,3 +69,26 @@ Wait = Annotated[
 Replicate = Annotated[
     bool, Option("--replicate", help="Also install entries on every Ray node of their GPU type.")
 ]
+
+
+class SourcesOrCommand(TyperCommand):
+    """Keeps what follows `--` apart from the sources."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if "--" in args:
+            at = args.index("--")
+            args, ctx.meta["command"] = args[:at], args[at + 1 :]
+        return super().parse_args(ctx, args)
+
+
+def command_or_sources(context: Context, sources: list[Path] | None) -> list[str]:
+    """The command, or nothing if there are sources."""
+    command: list[str] = context.meta.get("command", [])
+    if bool(sources) == bool(command):
+        raise SetupError("Give either sweep files and recordings, or `--` and a command.")
+    if sources and shutil.which(sources[0]) and not sources[0].exists():
+        words = shlex.join(map(str, sources))
+        raise SetupError(
+            f"{sources[0]} is a command. Put `--` before it: tlpool {context.info_name} -- {words}"
+        )
+    return command

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tlpool.cli import display, options
+from tlpool.cli import coverage, display, options
 from tlpool.wording import counted
 
 if TYPE_CHECKING:
@@ -105,6 +105,7 @@ def _watch(
     """Run the command, and say what went wrong. Its own failure comes before the session's."""
     from tlpool.core import gpus
     from tlpool.intercept import launch, recorder
+    from tlpool.process.coverage import Coverage
     from tlpool.process.session import Notice
 
     with recorder.new_session(output, profile) as journal:
@@ -112,12 +113,15 @@ def _watch(
     for miss in journal.heard[Notice.MISS]:
         say(f"stopped the program: {miss}")
         return 1, journal
+    if profile and journal.heard[Notice.COVERAGE] and not journal.heard[Notice.FATAL]:
+        for line in coverage.lines(Coverage.of(journal.heard[Notice.COVERAGE], status), profile.name):
+            say(line)
     if fault := journal.fault():
         if status and not any(journal.heard[kind] for kind in (Notice.ERROR, Notice.FATAL)):
             done = "recorded" if output else "checked"
             fault = f"Nothing was {done}: the program failed before it asked TileLang for a kernel."
             if not profile and not gpus.local_card():
-                fault += " If it lacks a GPU, name a type, as in `-g H100`, and pass meta tensors."
+                fault += " If it lacks a GPU, name a type, as in `-g H100`."
         say(f"error: {fault}")
         return status if status and not journal.heard[Notice.FATAL] else 2, journal
     return status, journal

@@ -1,19 +1,31 @@
 """`tlpool warm`."""
 
+import functools
 import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from tlpool.cli import display, options
+from tlpool.cli import display, options, rehearsal
+
+if TYPE_CHECKING:
+    from tlpool.pool import Pool
+    from tlpool.process.coverage import Rehearsed
+    from tlpool.results import Result
 
 
 def warm(
+    context: typer.Context,
     sources: Annotated[
-        list[Path],
-        typer.Argument(metavar="SOURCE", help="Sweep files and recordings.", show_default=False),
-    ],
+        list[Path] | None,
+        typer.Argument(
+            metavar="SOURCE... | -- COMMAND...",
+            help="Sweep files and recordings, or a program to run under a simulated GPU.",
+            show_default=False,
+        ),
+    ] = None,
     gpu: options.Gpus = None,
     cache_dir: options.CacheDir = None,
     address: options.Address = None,
@@ -25,33 +37,48 @@ def warm(
     wait: options.Wait = 0,
     replicate: options.Replicate = False,
 ) -> None:
-    """Build every kernel of the sources into TileLang's cache."""
+    """Build every kernel of the sources, or of a program, into TileLang's cache."""
     from tlpool.pool import Pool
     from tlpool.reports import files
-    from tlpool.results import Report, Result, Status
-    from tlpool.sources.job_groups import all_well, losses, read
+    from tlpool.results import Report
 
     started = time.monotonic()
+    after = context.meta.get("command")
+    if after and all(
+        word.lower().endswith((".toml", ".tlrec")) for word in after
+    ):  # `--` only ended the flags
+        sources = [*(sources or ()), *map(Path, context.meta.pop("command"))]
+    command = options.command_or_sources(context, sources)
     for destination in report or ():
         files.check_destination(destination)
-    groups = read(sources, gpu or ())
+    cluster: dict[str, Any] = {"placement": placement.value, "wait": wait, "replicate": replicate}
+    open_pool = functools.partial(
+        Pool, cache_dir=cache_dir, address=address, workers=workers, batch=batch, **cluster
+    )
+    rehearsed: list[Rehearsed] = []
+    if command:
+        results, rehearsed, status = rehearsal.warm(command, gpu or (), open_pool, timeout, workers)
+    else:
+        results, status = _warm_sources(sources or (), gpu or (), open_pool, timeout)
+    result = Report(results, time.monotonic() - started)
+    display.summary(result)
+    for destination in report or ():
+        files.write(result, destination, rehearsed)
+    raise typer.Exit(status)
+
+
+def _warm_sources(
+    sources: Sequence[Path], gpu: Sequence[str], open_pool: Callable[..., "Pool"], timeout: float | None
+) -> tuple[list["Result"], int]:
+    from tlpool.results import Result, Status
+    from tlpool.sources.job_groups import all_well, losses, read
+
+    groups = read(sources, gpu)
     jobs = [(job, group.gpu.name) for group in groups for job in group.jobs]
     ended: dict[tuple[int, str], Result] = {}
     status = 0
     try:
-        with (
-            Pool(
-                [group.gpu for group in groups],
-                cache_dir,
-                address,
-                workers,
-                batch=batch,
-                placement=placement.value,
-                wait=wait,
-                replicate=replicate,
-            ) as pool,
-            display.progress(len(jobs)) as show,
-        ):
+        with open_pool([group.gpu for group in groups]) as pool, display.progress(len(jobs)) as show:
 
             def note(result: Result) -> None:
                 ended[id(result.job), result.gpu] = result
@@ -64,8 +91,5 @@ def warm(
     results = [
         ended.get((id(job), its)) or Result(job=job, gpu=its, status=Status.CANCELLED) for job, its in jobs
     ]
-    result = Report(results + losses(groups), time.monotonic() - started)
-    display.summary(result)
-    for destination in report or ():
-        files.write(result, destination)
-    raise typer.Exit(status or int(not all_well(result.results)))
+    results += losses(groups)
+    return results, status or int(not all_well(results))

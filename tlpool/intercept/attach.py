@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from tlpool.adapter import upstream
+from tlpool.core.gpus import Profile
 from tlpool.errors import SetupError
 from tlpool.intercept import policies
 from tlpool.process import session
@@ -37,6 +38,10 @@ def joined(own: session.Session, finder: Any) -> Iterator[None]:
 
 def importing(name: str, execute: Callable[[], None]) -> None:
     """Import torch, TVM's FFI or TileLang. The last two choose native code by what torch really sees."""
+    if name == "_pytest.config":
+        execute()
+        vars(sys.modules[name])["default_plugins"] += ("tlpool.intercept.testing.simulated",)
+        return
     _torch_answers.close()
     _importing.append(name)
     try:
@@ -45,6 +50,8 @@ def importing(name: str, execute: Callable[[], None]) -> None:
         _importing.pop()
     if _importing:
         return
+    if (gpu := policies.simulated()) and "torch" in sys.modules:
+        _simulate(gpu)
     if "tilelang" in sys.modules:
         try:
             _hook()
@@ -52,11 +59,20 @@ def importing(name: str, execute: Callable[[], None]) -> None:
             if policies.inherited:
                 policies.stop(session.Notice.FATAL, str(error))
             raise
-    elif (gpu := policies.simulated()) and "torch" in sys.modules:
+    elif gpu and "torch" in sys.modules:
         from tlpool.adapter.simulated_gpu import device
 
-        device.on_refusal = functools.partial(policies.tell, session.Notice.ERROR)
         _torch_answers.callback(device.answer_torch(gpu))
+
+
+def _simulate(gpu: Profile) -> None:
+    from tlpool.adapter.simulated_gpu import device, simulation
+    from tlpool.intercept import progress
+
+    device.on_refusal = functools.partial(policies.tell, session.Notice.ERROR)
+    device.is_rehearsal = policies.is_rehearsal()
+    simulation.install(gpu)
+    progress.install()
 
 
 @functools.cache

@@ -29,12 +29,7 @@ def run(command: Sequence[str], env: Mapping[str, str], journal: Journal, warn: 
         system.die_with_parent()
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
-    try:
-        settings = {**os.environ, **env, **journal.session.environment()}
-        program = subprocess.Popen(command, env=settings, close_fds=False, preexec_fn=prepare)
-    except OSError as error:
-        hint = f" Write `-- python {command[0]}`." if command[0].lower().endswith(".py") else ""
-        raise SetupError(f"The command {command[0]} cannot be run: {error.strerror}.{hint}") from None
+    program = start(command, {**env, **journal.session.environment()}, prepare)
     with contextlib.closing(_SignalProbe(prepare)) as probe:
         while True:
             status = program.poll()
@@ -44,11 +39,21 @@ def run(command: Sequence[str], env: Mapping[str, str], journal: Journal, warn: 
             if status is not None:
                 return status
             if journal.heard[Notice.MISS] or journal.heard[Notice.FATAL]:
-                _end_all(program)
+                end_all(program)
             elif (sent := signal.sigtimedwait({*watched, signal.SIGCHLD}, _POLL_SECONDS)) and (
                 sent.si_signo in watched and not (probe.was_hit() and os.getpgid(program.pid) == os.getpgrp())
             ):
                 program.send_signal(sent.si_signo)
+
+
+def start(
+    command: Sequence[str], env: Mapping[str, str], prepare: Callable[[], None]
+) -> subprocess.Popen[bytes]:
+    try:
+        return subprocess.Popen(command, env={**os.environ, **env}, close_fds=False, preexec_fn=prepare)
+    except OSError as error:
+        hint = f" Write `-- python {command[0]}`." if command[0].lower().endswith(".py") else ""
+        raise SetupError(f"The command {command[0]} cannot be run: {error.strerror}.{hint}") from None
 
 
 def exit_as(status: int) -> NoReturn:
@@ -94,7 +99,7 @@ class _SignalProbe:
         return None
 
 
-def _end_all(program: subprocess.Popen[bytes]) -> None:
+def end_all(program: subprocess.Popen[bytes]) -> None:
     family = [root := psutil.Process(program.pid), *root.children(recursive=True)]
 
     def alive() -> list[int]:

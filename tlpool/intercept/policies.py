@@ -42,7 +42,9 @@ def on_request(make: Callable[[], Request], tuner: str | None, is_loaded: bool =
 
 def on_bypass(text: str, kind: Notice | None) -> None:
     """The program is about to compile. `kind` is what that means for a recording on a real GPU."""
-    if _is_checking() or simulated():
+    if is_rehearsal():
+        kind = Notice.ERROR
+    elif _is_checking() or simulated():
         stop(Notice.MISS if _is_checking() else Notice.FATAL, text)
     if kind:
         tell(kind, text)
@@ -50,6 +52,10 @@ def on_bypass(text: str, kind: Notice | None) -> None:
 
 def is_recording() -> bool:
     return any(each.output for each in sessions)
+
+
+def is_rehearsal() -> bool:
+    return any(each.is_rehearsal for each in sessions) and not _is_checking()
 
 
 def simulated() -> gpus.Profile | None:

@@ -6,6 +6,7 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -14,7 +15,7 @@ from tlpool.core import recording
 from tlpool.core.gpus import Profile
 from tlpool.errors import SetupError, errors_named, log
 from tlpool.intercept import attach
-from tlpool.intercept.boot.sitecustomize import Finder
+from tlpool.process.import_hook import Finder
 from tlpool.process.session import Journal, Notice, Session
 from tlpool.wording import counted
 
@@ -38,11 +39,13 @@ def record(path: str | os.PathLike[str], *, replace: bool = False) -> Iterator[N
 
 
 @contextlib.contextmanager
-def new_session(output: Path | None, profile: Profile | None) -> Iterator[Journal]:
+def new_session(output: Path | None, profile: Profile | None, **more: Any) -> Iterator[Journal]:
     given = psutil.Process().environ()  # as it was before the program changed any
     settings = {name: given[name] for name in (*BUILD_SETTINGS, CACHE_DIR) if name in given}
     with tempfile.NamedTemporaryFile(prefix="tlpool-session-") as file:
-        yield Journal(Session(file.name, str(output.absolute()) if output else None, profile, settings))
+        yield Journal(
+            Session(file.name, str(output.absolute()) if output else None, profile, settings, **more)
+        )
 
 
 @contextlib.contextmanager

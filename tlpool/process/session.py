@@ -1,4 +1,4 @@
-"""What `record` and `check` ask of a program's processes, and what those tell them in return."""
+"""What `record`, `check` and a rehearsal ask of a program's processes, and what those tell them in return."""
 
 import contextlib
 import enum
@@ -20,6 +20,7 @@ class Notice(enum.StrEnum):
     ERROR = "error"  # the program goes on, and the session fails
     MISS = "miss"  # these two stop the program
     FATAL = "fatal"
+    COVERAGE = "coverage"  # the text is one of the events in coverage.py
 
 
 class Session(msgspec.Struct, frozen=True):
@@ -27,6 +28,8 @@ class Session(msgspec.Struct, frozen=True):
     output: str | None  # the recording; None for a check
     profile: Profile | None  # answers in place of a GPU, and nothing is compiled
     settings: dict[str, str] = {}  # TileLang's, as the program is given them
+    is_rehearsal: bool = False  # its kernels are built meanwhile, and it goes on past whatever it can
+    processes: int = 0  # that may run tests at once, or 0 for one on each core
 
     def tell(self, kind: Notice, text: str) -> bool:
         """False if nobody listens any more."""

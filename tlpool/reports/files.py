@@ -5,13 +5,14 @@ import dataclasses
 import io
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from tlpool.errors import SetupError, errors_named
+from tlpool.process.coverage import Rehearsed
 from tlpool.reports import html
 from tlpool.results import Artifact, Report, Result, Trial, Tuned
 
@@ -27,19 +28,38 @@ def check_destination(path: Path) -> None:
         raise SetupError(f"The report {path} cannot be written. Check that its folder exists.")
 
 
-def write(report: Report, path: Path) -> None:
+def write(report: Report, path: Path, rehearsed: Sequence[Rehearsed] = ()) -> None:
+    render = _FORMATS[path.suffix.lower()]
+    text = _json(report, rehearsed) if render is _json else render(report)
     with errors_named(path):
-        path.write_text(_FORMATS[path.suffix.lower()](report), encoding="utf-8", errors="backslashreplace")
+        path.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
-def _json(report: Report) -> str:
+def _json(report: Report, rehearsed: Sequence[Rehearsed] = ()) -> str:
     document = {
         "version": FORMAT_VERSION,
         "seconds": round(report.seconds, 3),
         "counts": report.counts,
         "results": list(map(_result, report.results)),
+        **({"rehearsals": list(map(_rehearsal, rehearsed))} if rehearsed else {}),
     }
     return json.dumps(document, indent=1, default=str, skipkeys=True) + "\n"  # a config may hold anything
+
+
+def _rehearsal(run: Rehearsed) -> dict[str, Any]:
+    coverage, plain = run.coverage, msgspec.structs.asdict
+    return {
+        "gpu": run.gpu,
+        "tests": {
+            "ended": coverage.ended["test"],
+            "total": coverage.total["test"],
+            "skipped": coverage.skipped,
+        },
+        "processes": {"ended": coverage.ended["process"], "total": coverage.total["process"]},
+        "stopped": [plain(site) | {"parts": parts} for site, parts in coverage.stops.items()],
+        "invented": list(map(plain, coverage.inventions)),
+        "gaps": run.gaps,
+    }
 
 
 def _result(result: Result) -> dict[str, Any]:

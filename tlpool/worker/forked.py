@@ -1,6 +1,7 @@
 """The warm parent's program, and that of every process forked from it. Each does one step."""
 
 import contextlib
+import functools
 import os
 from types import ModuleType
 from typing import TYPE_CHECKING, NoReturn
@@ -10,7 +11,7 @@ import msgspec
 from tlpool.adapter import callbacks, context, environment, startup
 from tlpool.adapter.speedups import heap
 from tlpool.adapter.user_code.tracebacks import explain
-from tlpool.core.messages import JobEnvironment, KernelRequest
+from tlpool.core.messages import JobEnvironment, KernelRequest, warn
 from tlpool.process import system
 from tlpool.process.fork_server import ForkServer
 from tlpool.worker import imports, steps
@@ -36,13 +37,15 @@ class Process(ForkServer):
             self._lower(step)
 
     def _enter(self, given: JobEnvironment) -> None:
-        from tlpool.adapter.simulated_gpu import device
+        from tlpool.adapter.simulated_gpu import device, invented, simulation
 
         self._context = given
         environment.adopt(given.env, (*given.unset, environment.CACHE_DIR))
         environment.watch_cache(given.env.get(environment.CACHE_DIR), private=str(self.root / "unused"))
         with contextlib.suppress(OSError):  # a node need not have that folder
             os.chdir(given.cwd or ".")
+        invented.on_invented = _warn_of_invented
+        simulation.install(given.profile)
         device.install(given.profile)
 
     def _import(self, step: steps.Import) -> None:
@@ -68,7 +71,7 @@ class Process(ForkServer):
 
     def _run_job(self, step: steps.RunJob) -> None:
         from tlpool.adapter import capture
-        from tlpool.adapter.simulated_gpu import stand_in
+        from tlpool.adapter.simulated_gpu import unsupported
         from tlpool.adapter.user_code import elaborate
         from tlpool.worker import subprocesses
 
@@ -83,7 +86,7 @@ class Process(ForkServer):
             lower_now(at_import[step.lower])
         failure = None
         assert self._context is not None
-        with subprocesses.collected(self._context, self.folder), stand_in.MetaErrors():
+        with subprocesses.collected(self._context, self.folder):
             try:
                 for deferred in self._deferred:
                     self._module = imports.load(deferred.module or "", deferred.origin)
@@ -92,7 +95,7 @@ class Process(ForkServer):
                 subprocesses.wait()
             except BaseException as error:
                 failure = explain(error)
-        failure = failure or stand_in.caught()
+        failure = failure or unsupported.caught()
         if not failure and all(asked.at_import for asked in recorder.asked):
             failure = f"LookupError: The job asked TileLang for no kernel.{hint}"
         _check_answers()
@@ -128,6 +131,11 @@ class Process(ForkServer):
         except BaseException as error:
             self.fail(error)
         os._exit(0)
+
+
+@functools.cache
+def _warn_of_invented(what: str, file: str, line: int) -> None:
+    warn(f"{file}:{line}: Values were invented for {what}. On a GPU the job may ask for other kernels.")
 
 
 def _check_answers() -> None:

@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 
 from tlpool.adapter import capture, environment
-from tlpool.adapter.simulated_gpu import device, stand_in
+from tlpool.adapter.simulated_gpu import device, unsupported
 from tlpool.core import recording
 from tlpool.core.messages import JobEnvironment, KernelRequest, warn
 from tlpool.process.session import VARIABLE, Journal, Notice, Session
@@ -22,7 +22,7 @@ from tlpool.process.session import VARIABLE, Journal, Notice, Session
 
 @contextlib.contextmanager
 def collected(context: JobEnvironment, folder: Path) -> Iterator[None]:
-    """Afterwards the current recorder holds them too, and `standin.errors` holds what stopped any."""
+    """Afterwards the current recorder holds them too, and `unsupported.errors` holds what stopped any."""
     recorder, owner, output = capture.recorder, os.getpid(), folder / "others.tlrec"
     gpu = context.profile
     session = Session(str(folder / "journal"), str(output), gpu, context.env)
@@ -42,7 +42,7 @@ def collected(context: JobEnvironment, folder: Path) -> Iterator[None]:
             session.tell(Notice.ERROR, question)
 
     recorder.on_request = note
-    device.on_refusal = stand_in.on_error = refused
+    device.on_refusal = unsupported.on_error = refused
     os.environ.pop(VARIABLE, None)  # the caller's own sessions watch the caller
     try:
         with session.entered():
@@ -53,8 +53,8 @@ def collected(context: JobEnvironment, folder: Path) -> Iterator[None]:
     for kind, text in Journal(session).unread():
         if kind is Notice.WARNING:
             warn(text)
-        elif kind is not Notice.ASKED:
-            stand_in.errors.append(text)
+        elif kind not in (Notice.ASKED, Notice.COVERAGE):
+            unsupported.errors.append(text)
     tuners: dict[str | None, int | None] = {None: None}
     for kernel in recording.read(output) if output.exists() else ():
         if kernel.request.key not in recorder.captured:

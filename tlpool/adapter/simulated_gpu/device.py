@@ -6,7 +6,6 @@ and go on to build another kernel.
 TileLang is imported only where it is needed, since a recorded program may ask torch first.
 """
 
-import contextlib
 import json
 import os
 import sys
@@ -15,7 +14,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from tlpool.adapter import upstream
+from tlpool.adapter import toolchain, upstream
 from tlpool.core.gpus import Profile, capability, runs
 from tlpool.core.messages import warn
 from tlpool.core.request import Request
@@ -67,28 +66,12 @@ _TVM_DEVICE = {
     "l2_cache_size_bytes": "L2_cache_size",
     "total_global_memory": "total_memory",
 }
-_NEEDS_A_CARD = (
-    "mem_get_info",
-    "memory_allocated",
-    "memory_reserved",
-    "max_memory_allocated",
-    "max_memory_reserved",
-    "memory_stats",
-    "memory_usage",
-    "utilization",
-    "temperature",
-    "power_draw",
-    "clock_rate",
-    "can_device_access_peer",
-    "current_stream",
-    "default_stream",
-    "get_arch_list",
-    "cudart",
-)
+_NEEDS_A_CARD = ("memory_usage", "utilization", "temperature", "power_draw", "clock_rate", "cudart")
 
 unanswered: list[str] = []
 on_refusal: Callable[[str], None] | None = None
 was_asked = False
+is_rehearsal = False  # then a kernel too many is better than a stop
 _installed: Profile | None = None
 
 
@@ -147,7 +130,7 @@ def _runs_on(target: Any, profile: Profile) -> bool:
     return target.kind.name == profile.kind and any(runs(profile, str(arch)) for arch in named)
 
 
-def _refuse(message: str) -> NoReturn:
+def refuse(message: str) -> NoReturn:
     unanswered.append(message)
     if on_refusal:
         on_refusal(message)
@@ -160,20 +143,25 @@ def _answer(value: Any) -> Any:
     return value
 
 
-def _figure(profile: Profile, name: str, question: str) -> Any:
+def figure(profile: Profile, name: str, question: str) -> Any:
     _answer(None)
-    figure = {**profile.properties, **profile.attributes}.get(name)
-    if figure is None:
-        _refuse(
+    value = {**profile.properties, **profile.attributes}.get(name)
+    if value is None:
+        refuse(
             f"The {profile.name} profile cannot answer {question}. "
             "Use a profile file that has it: `tlpool gpus --dump` writes one from a real card."
         )
-    return figure
+    return value
 
 
-def _needs_a_card(question: str, advice: str = "") -> Callable[..., NoReturn]:
-    return lambda *_, **__: _refuse(
-        f"{question} needs a real GPU, and this code runs with only a GPU profile.{advice}"
+def attribute(profile: Profile, number: int) -> Any:
+    name = {**ATTRIBUTES, **_PROPERTY_ATTRIBUTES}.get(number, f"number {number}")
+    return figure(profile, name, f"the CUDA device attribute {name}")
+
+
+def _needs_a_card(question: str) -> Callable[..., NoReturn]:
+    return lambda *_, **__: refuse(
+        f"{question} needs a real GPU, and this code runs with only a GPU profile."
     )
 
 
@@ -188,30 +176,22 @@ def answer_torch(profile: Profile) -> Callable[[], None]:
                 name = "name"  # as torch's CUDA builds have it
             if name not in (*PROPERTIES, *_OF_ONE_CARD, *profile.properties):
                 raise AttributeError(f"torch's device properties have no attribute {name!r}")
-            return _figure(profile, name, f"torch.cuda.get_device_properties().{name}")
+            return figure(profile, name, f"torch.cuda.get_device_properties().{name}")
 
         def __repr__(self) -> str:
             return f"<device properties of the {profile.name} profile>"
-
-    class CurrentDevice(contextlib.nullcontext[None]):
-        def __init__(self, device: Any) -> None:
-            super().__init__()
 
     card = Properties()
     answers: dict[str, Any] = {
         "is_available": lambda: _answer(True),
         "device_count": lambda: _answer(1),
-        "current_device": lambda: 0,
-        "set_device": lambda device: None,
-        "device": CurrentDevice,
-        "synchronize": lambda device=None: None,
-        "is_current_stream_capturing": lambda: False,
+        "get_arch_list": lambda: [profile.arch.removesuffix("a")],
         "get_device_properties": lambda device=None: card,
         "get_device_name": lambda device=None: card.name,
         "get_device_capability": lambda device=None: (card.major, card.minor),
         "is_bf16_supported": lambda including_emulation=True: including_emulation or card.major >= 8,
         "is_tf32_supported": lambda: card.major >= 8,
-        "_lazy_init": _needs_a_card("A CUDA allocation or stream", ' Make tensors with device="meta".'),
+        "_lazy_init": _needs_a_card("A CUDA call that is not simulated"),
         **{name: _needs_a_card(f"torch.cuda.{name}()") for name in _NEEDS_A_CARD},
     }
     stock = {name: getattr(torch.cuda, name) for name in answers if hasattr(torch.cuda, name)}
@@ -226,7 +206,11 @@ def answer_torch(profile: Profile) -> Callable[[], None]:
     if profile.kind == "hip":
         torch.version.cuda, torch.version.hip = None, torch.version.hip or _Version(profile, "hip")
     else:
-        torch.version.hip, torch.version.cuda = None, torch.version.cuda or _Version(profile, "cuda")
+        release = ".".join((toolchain.nvcc_version() or "").split(".")[:2]) if is_rehearsal else None
+        torch.version.hip, torch.version.cuda = (
+            None,
+            torch.version.cuda or release or _Version(profile, "cuda"),
+        )
     return undo
 
 
@@ -250,20 +234,16 @@ class _Version:
     def _value(self) -> str:
         # torch reads it for its own ends, as under `@torch.compile`, and builds no kernel from it.
         if sys._getframe(2).f_globals.get("__name__", "").partition(".")[0] != "torch":
-            _refuse(self._message)
+            refuse(self._message)
         return "0.0"
 
     def _compare(self, other: Any) -> NoReturn:
-        _refuse(self._message)
+        refuse(self._message)
 
     __getitem__ = __lt__ = __le__ = __gt__ = __ge__ = _compare
 
 
 def _answer_tilelang(profile: Profile) -> None:
-    def attribute(_: Any, number: int, device_id: int = 0) -> Any:
-        name = {**ATTRIBUTES, **_PROPERTY_ATTRIBUTES}.get(number, f"number {number}")
-        return _figure(profile, name, f"the CUDA device attribute {name}")
-
     class TvmDevice:
         exist = True
 
@@ -272,9 +252,9 @@ def _answer_tilelang(profile: Profile) -> None:
                 return "{}.{}".format(*capability(profile.arch))
             if name.startswith("_"):
                 raise AttributeError(name)
-            return _figure(profile, _TVM_DEVICE.get(name, name), f"TVM's device.{name}")
+            return figure(profile, _TVM_DEVICE.get(name, name), f"TVM's device.{name}")
 
-    upstream.patch("get_device_attribute", attribute)
+    upstream.patch("get_device_attribute", lambda _, number, device_id=0: attribute(profile, number))
     upstream.patch("get_cuda_device_properties", lambda *_, **__: torch.cuda.get_device_properties())
     upstream.patch("cuda" if profile.kind == "cuda" else "rocm", lambda *_, **__: TvmDevice())
     # Some releases start CUDA as soon as they have compiled a kernel, to be ready for a launch.

@@ -1,4 +1,4 @@
-"""Python runs this at start-up in each process of a program under `record` or `check`.
+"""Python runs this at start-up in each process of a program that tlpool runs.
 
 It must cost nothing in a process that never uses TileLang, and that may be any Python 3. So it
 imports only the standard library, and brings in tlpool when the program imports TileLang.
@@ -12,52 +12,27 @@ import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Collection
+    from collections.abc import Callable
     from typing import Any
 
 VARIABLE = "TLPOOL_SESSIONS"
+_WHEN_SIMULATED = ("torch", "tvm_ffi", "_pytest.config")
 
 
-class Finder:
-    """Has `run(name, execute)` execute each of these modules, when the program imports it."""
-
-    def __init__(self, names: Collection[str], run: Callable[[str, Callable[[], None]], None]) -> None:
-        self._names = names
-        self._run = run
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name not in self._names:
-            return None
-        finders: list[Any] = sys.meta_path
-        for finder in finders[finders.index(self) + 1 :]:
-            spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
-            if spec is not None:
-                if spec.loader is not None:
-                    spec.loader = _Loader(spec.loader, self._run)
-                return spec
-        return None
-
-
-class _Loader:
-    def __init__(self, loader: Any, run: Callable[[str, Callable[[], None]], None]) -> None:
-        self._loader = loader
-        self._run = run
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._loader, name)
-
-    def exec_module(self, module: Any) -> None:
-        module.__loader__ = module.__spec__.loader = self._loader
-        self._run(module.__name__, lambda: self._loader.exec_module(module))
+def _load(name: str, file: str, is_shared: bool = False) -> Any:
+    spec: Any = importlib.util.spec_from_file_location(name, file)
+    module = importlib.util.module_from_spec(spec)
+    if is_shared:
+        sys.modules[name] = module
+    spec.loader.exec_module(module)
+    return module
 
 
 def _watch(sessions: str, package: str) -> None:
     def run(name: str, execute: Callable[[], None]) -> None:
         try:
             if "tlpool" not in sys.modules:  # the program's Python need not have it installed
-                spec: Any = importlib.util.spec_from_file_location("tlpool", f"{package}/__init__.py")
-                sys.modules["tlpool"] = importlib.util.module_from_spec(spec)
-                spec.loader.exec_module(sys.modules["tlpool"])
+                _load("tlpool", f"{package}/__init__.py", is_shared=True)
             from tlpool.intercept import attach
         except (ImportError, SyntaxError) as error:
             raise SystemExit(
@@ -66,8 +41,11 @@ def _watch(sessions: str, package: str) -> None:
         attach.inherit(sessions)
         attach.importing(name, execute)
 
-    simulated = '"profile": {' in sessions
-    sys.meta_path.insert(0, Finder(("tilelang", "torch", "tvm_ffi") if simulated else ("tilelang",), run))
+    names = ["tilelang"]
+    if '"profile": {' in sessions:
+        names += _WHEN_SIMULATED
+        _load("tlpool.assertions", f"{package}/intercept/boot/assertions.py").install()
+    sys.meta_path.insert(0, _load("tlpool.hook", f"{package}/process/import_hook.py").Finder(names, run))
 
 
 def _start() -> None:

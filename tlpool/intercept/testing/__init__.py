@@ -1,0 +1,1 @@
+"""tlpool inside pytest."""
