@@ -6,19 +6,24 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bench import cache, compare, measure, recording, tuning
+from bench import cache, compare, measure, recording, servers, tuning
 
 PARTS = ("mix", "real", "small", "scale", "ray", "simulate", "gathering", "tuning", "recording", "cache")
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(PARTS)}; default: all")
+parser.add_argument(
+    "parts", nargs="*", metavar="PART", help=f"{', '.join(PARTS)}; default: all. Also servers"
+)
 parser.add_argument("--count", type=int, default=192, help="kernels in the mix")
 parser.add_argument("--runs", type=int, default=1)
 parser.add_argument("--peers", default=",".join(compare.PEERS), help="default: %(default)s")
 parser.add_argument("--keep", type=Path, help="keep the caches in this new folder")
+parser.add_argument("--envs", type=Path, help="for servers: the folder of the vllm and sglang environments")
 options = parser.parse_args()
-if unknown := set(options.parts) - set(PARTS):
+if unknown := set(options.parts) - {*PARTS, "servers"}:
     parser.error(f"no such part: {', '.join(unknown)}")
+if "servers" in options.parts and not options.envs:
+    parser.error("servers needs --envs")
 peers = [name for name in options.peers.split(",") if name]
 nvcc_peers = [name for name in peers if name != "nvrtc"]
 sys.stdout.reconfigure(line_buffering=True)
@@ -43,6 +48,8 @@ with tempfile.TemporaryDirectory() as scratch:
             recording.recording(folder)
         elif part == "cache":
             cache.cache(folder, options.runs)
+        elif part == "servers":
+            servers.servers(folder, options.envs)
         else:
             from bench import cluster
 

@@ -2,11 +2,13 @@
 
 import contextlib
 import functools
+import importlib
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from tlpool.adapter import upstream
+from tlpool.adapter.simulated_gpu import hiding
 from tlpool.core.gpus import Profile
 from tlpool.errors import SetupError
 from tlpool.intercept import policies
@@ -37,20 +39,25 @@ def joined(own: session.Session, finder: Any) -> Iterator[None]:
 
 
 def importing(name: str, execute: Callable[[], None]) -> None:
-    """Import torch, TVM's FFI or TileLang. The last two choose native code by what torch really sees."""
+    """Import a GPU library. TileLang and its FFI choose native code by what torch really sees."""
     if name == "_pytest.config":
         execute()
         vars(sys.modules[name])["default_plugins"] += ("tlpool.intercept.testing.simulated",)
         return
+    if gpu := policies.simulated():
+        hiding.install()
     _torch_answers.close()
     _importing.append(name)
     try:
         execute()
+        if gpu and len(_importing) == 1:
+            with contextlib.suppress(ModuleNotFoundError):  # a program may ask Triton or NVML before torch
+                importlib.import_module("torch")
     finally:
         _importing.pop()
     if _importing:
         return
-    if (gpu := policies.simulated()) and "torch" in sys.modules:
+    if gpu and "torch" in sys.modules:
         _simulate(gpu)
     if "tilelang" in sys.modules:
         try:

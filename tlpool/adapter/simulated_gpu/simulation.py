@@ -1,6 +1,18 @@
 """Turning the simulation on. Importing this file loads all of it, and changes nothing."""
 
 from tlpool.adapter.simulated_gpu import custom_ops, eager, functions, generators, reading, runtime
+from tlpool.adapter.simulated_gpu.libraries import (
+    c_libraries,
+    cuda_api,
+    cuda_bindings,
+    distributed,
+    ffi_kernels,
+    missing_driver,
+    nvidia_smi,
+    nvml,
+    triton_driver,
+    triton_kernels,
+)
 from tlpool.core.gpus import Profile
 
 _installed: list[Profile] = []
@@ -18,3 +30,12 @@ def install(profile: Profile) -> None:
     if profile.kind != "c":
         generators.install(profile)
         runtime.install(profile)
+        distributed.install()
+        ffi_kernels.install()
+        triton_driver.install(profile)
+        triton_kernels.install()
+    if profile.kind == "cuda":
+        c_libraries.install([nvml.library(profile), cuda_api.driver(profile), cuda_api.runtime(profile)])
+        cuda_bindings.install(profile)
+        missing_driver.install()
+        nvidia_smi.install(profile)

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 VARIABLE = "TLPOOL_SESSIONS"
-_WHEN_SIMULATED = ("torch", "tvm_ffi", "_pytest.config")
+_WHEN_SIMULATED = ("torch", "tvm_ffi", "triton", "pynvml", "cuda.bindings", "_pytest.config")
 
 
 def _load(name: str, file: str, is_shared: bool = False) -> Any:

@@ -1,0 +1,1 @@
+"""The simulated GPU as libraries other than torch see it: their questions, kernels and collectives."""

@@ -1,0 +1,80 @@
+"""Other libraries' kernels behind TVM's FFI do nothing, and those built on demand are not built."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from torch.utils._pytree import tree_leaves
+
+from tlpool.adapter.simulated_gpu import imports, tensors
+from tlpool.adapter.simulated_gpu.libraries import missing_driver
+
+# Each of these runs nvcc, often for minutes, and returns a module of kernels.
+_BUILDERS = {
+    "flashinfer.jit.core": ("JitSpec", "build_and_load"),
+    "sglang.kernels.jit.utils.compile.loader": (None, "load_jit"),
+}
+
+
+class _UnbuiltModule:
+    def __getattr__(self, name: str) -> Callable[..., None]:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return lambda *args, **kwargs: tensors.launched((args, kwargs))
+
+    __getitem__ = get_function = __getattr__
+
+
+class _LoadedModule:
+    """A function that is given no simulated tensor is host code, and runs."""
+
+    def __init__(self, module: Any) -> None:
+        self._module = module
+
+    def __getattr__(self, name: str) -> Any:
+        return _unless_simulated(getattr(self._module, name))
+
+    def get_function(self, *args: Any, **kwargs: Any) -> Any:
+        return _unless_simulated(self._module.get_function(*args, **kwargs))
+
+    __getitem__ = get_function
+
+    def __call__(self, *args: Any) -> Any:
+        return self.main(*args)
+
+
+def install() -> None:
+    imports.after_import("tvm_ffi", _wrap_loader)
+    for module, (owner, name) in _BUILDERS.items():
+        imports.after_import(module, functools.partial(_skip_builder, owner, name))
+
+
+def _wrap_loader(tvm_ffi: Any) -> None:
+    stock = tvm_ffi.load_module
+
+    @functools.wraps(stock)
+    def load_module(*args: Any, **kwargs: Any) -> Any:
+        if sys._getframe(1).f_globals.get("__name__", "").partition(".")[0] in ("tvm", "tilelang"):
+            return stock(*args, **kwargs)
+        return _LoadedModule(missing_driver.with_stubs(stock)(*args, **kwargs))
+
+    for name in ("tvm_ffi", "tvm_ffi.module", "tvm_ffi.cpp.extension"):
+        if name in sys.modules:
+            vars(sys.modules[name])["load_module"] = load_module
+
+
+def _skip_builder(owner: str | None, name: str, module: Any) -> None:
+    holder = getattr(module, owner, None) if owner else module
+    if hasattr(holder, name):
+        setattr(holder, name, lambda *_, **__: _UnbuiltModule())
+
+
+def _unless_simulated(function: Any) -> Any:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if not any(map(tensors.is_simulated, tree_leaves(args))):
+            return function(*args, **kwargs)
+        tensors.launched(args)
+        return None
+
+    return call if callable(function) else function
