@@ -107,7 +107,7 @@ TABLE = (
     Name(f"{_ADAPTER}.base:BaseKernelAdapter.get_current_device_functor", "...", _OPTIONAL),
     Name("tilelang.utils.device:IS_CUDA", None, _OPTIONAL),
     Name("tilelang.profiler.bench:IS_CUDA", None, _OPTIONAL),
-    *(Name(f"{module}:{kind}", "dev_id") for module in ("tvm", "tvm.runtime") for kind in ("cuda", "rocm")),
+    Name("tvm.runtime:Device._GetDeviceAttr", "self device_type device_id attr_id"),
     # Compilers.
     Name("tilelang.contrib.nvcc:subprocess", None, _OPTIONAL),
     Name("tilelang.contrib.nvcc:get_nvcc_compiler", ""),

@@ -18,8 +18,12 @@ def lines(coverage: "Coverage", gpu: str) -> Iterator[str]:
     counts = [f"{coverage.ended['test']:,} of {counted(tests, 'test')}"] * bool(tests or coverage.skipped)
     if not counts or coverage.ended["process"] < processes:
         counts.append(f"{coverage.ended['process']:,} of {processes:,} process{'es' * (processes != 1)}")
-    skipped = f", and {coverage.skipped:,} skipped" if coverage.skipped else ""
-    yield f"Under a simulated {gpu}, {' and '.join(counts)} ran to the end{skipped}."
+    yield f"Under a simulated {gpu}, {' and '.join(counts)} ran to the end."
+    if coverage.skipped:
+        yield f"Another {coverage.skipped.total():,} skipped themselves:"
+        for reason, count in coverage.skipped.most_common(_MAX_PARTS):
+            yield f"  {count:,}: {reason}"
+        yield from more(len(coverage.skipped) - _MAX_PARTS, "  ", " reasons")
     if coverage.stops:
         yield "These stopped early, so their later kernels were not seen:"
     stops = sorted(coverage.stops.items(), key=lambda stop: -len(stop[1]))

@@ -3,7 +3,7 @@
 import json
 import os
 import signal
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
@@ -51,7 +51,7 @@ def encode(event: PartEvent | Invention) -> str:
 class Coverage:
     ended: dict[PartKind, int] = field(default_factory=lambda: defaultdict(int))
     total: dict[PartKind, int] = field(default_factory=lambda: defaultdict(int))  # without those skipped
-    skipped: int = 0
+    skipped: Counter[str] = field(default_factory=Counter)  # by reason
     stops: dict[Site, list[str]] = field(default_factory=lambda: defaultdict(list))  # with their parts
     inventions: list[Site] = field(default_factory=list)
 
@@ -67,7 +67,7 @@ class Coverage:
             elif (before := parts.get((event.kind, event.name))) is None or _outranks(event, before):
                 parts[event.kind, event.name] = event
         for (kind, name), part in parts.items():
-            coverage.skipped += part.state == "skipped"
+            coverage.skipped.update([part.cause.what] if part.cause and part.state == "skipped" else [])
             coverage.total[kind] += part.state != "skipped"
             coverage.ended[kind] += part.state == "ended"
             if part.state in ("expected", "stopped"):

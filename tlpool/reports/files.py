@@ -53,8 +53,8 @@ def _rehearsal(run: Rehearsed) -> dict[str, Any]:
         "tests": {
             "ended": coverage.ended["test"],
             "total": coverage.total["test"],
-            "skipped": coverage.skipped,
         },
+        "skipped": coverage.skipped,
         "processes": {"ended": coverage.ended["process"], "total": coverage.total["process"]},
         "stopped": [plain(site) | {"parts": parts} for site, parts in coverage.stops.items()],
         "invented": list(map(plain, coverage.inventions)),

@@ -57,15 +57,19 @@ _PROPERTY_ATTRIBUTES = {
     82: "regs_per_multiprocessor",
     97: "shared_memory_per_block_optin",
 }
-_TVM_DEVICE = {
-    "device_name": "name",
-    "multi_processor_count": "multi_processor_count",
-    "warp_size": "warp_size",
-    "max_threads_per_block": "max_threads_per_block",
-    "max_shared_memory_per_block": "shared_memory_per_block",
-    "l2_cache_size_bytes": "L2_cache_size",
-    "total_global_memory": "total_memory",
+# By their numbers in TVM's DeviceAttrKind.
+_TVM_ATTRIBUTES = {
+    1: "max_threads_per_block",
+    2: "warp_size",
+    3: "shared_memory_per_block",
+    5: "name",
+    6: "clock_rate",
+    7: "multi_processor_count",
+    13: "L2_cache_size",
+    14: "total_memory",
 }
+_TVM_EXISTS, _TVM_COMPUTE_VERSION = 0, 4
+_DLPACK_TYPES = {"cuda": 2, "hip": 10}
 _NEEDS_A_CARD = ("memory_usage", "utilization", "temperature", "power_draw", "clock_rate", "cudart")
 
 unanswered: list[str] = []
@@ -244,19 +248,19 @@ class _Version:
 
 
 def _answer_tilelang(profile: Profile) -> None:
-    class TvmDevice:
-        exist = True
-
-        def __getattr__(self, name: str) -> Any:
-            if name == "compute_version" and profile.kind == "cuda":
-                return "{}.{}".format(*capability(profile.arch))
-            if name.startswith("_"):
-                raise AttributeError(name)
-            return figure(profile, _TVM_DEVICE.get(name, name), f"TVM's device.{name}")
+    def tvm_attribute(stock: Any, device: Any, kind: int, index: int, number: int) -> Any:
+        if kind != _DLPACK_TYPES[profile.kind]:
+            return stock(device, kind, index, number)
+        if number == _TVM_EXISTS:
+            return _answer(index == 0)
+        if number == _TVM_COMPUTE_VERSION and profile.kind == "cuda":
+            return _answer("{}.{}".format(*capability(profile.arch)))
+        name = _TVM_ATTRIBUTES.get(number, f"number {number}")
+        return figure(profile, name, f"TVM's device attribute {name}")
 
     upstream.patch("get_device_attribute", lambda _, number, device_id=0: attribute(profile, number))
     upstream.patch("get_cuda_device_properties", lambda *_, **__: torch.cuda.get_device_properties())
-    upstream.patch("cuda" if profile.kind == "cuda" else "rocm", lambda *_, **__: TvmDevice())
+    upstream.patch("Device._GetDeviceAttr", tvm_attribute)
     # Some releases start CUDA as soon as they have compiled a kernel, to be ready for a launch.
     upstream.patch("get_current_device_functor", lambda *_: _needs_a_card("A launch"))
     upstream.patch("IS_CUDA", True)  # TileLang asked once, while it was imported with no GPU in sight

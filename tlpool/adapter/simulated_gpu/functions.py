@@ -26,7 +26,7 @@ class Functions(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         try:
             return _call(function, args, dict(kwargs or ()))
         except Exception as error:
-            if re.search(r"\bmeta\b", cause := headline(str(error)), re.I):
+            if re.search(r"(?<!, )\bmeta\b", cause := headline(str(error)), re.I):
                 unsupported.note(f"{getattr(function, '__name__', 'An operation')}() failed: {cause}")
             raise
 

@@ -1,6 +1,6 @@
 """Turning the simulation on. Importing this file loads all of it, and changes nothing."""
 
-from tlpool.adapter.simulated_gpu import custom_ops, eager, functions, generators, reading, runtime
+from tlpool.adapter.simulated_gpu import custom_ops, eager, functions, generators, profiler, reading, runtime
 from tlpool.adapter.simulated_gpu.libraries import (
     c_libraries,
     cuda_api,
@@ -39,3 +39,4 @@ def install(profile: Profile) -> None:
         cuda_bindings.install(profile)
         missing_driver.install()
         nvidia_smi.install(profile)
+        profiler.install()

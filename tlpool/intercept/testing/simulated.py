@@ -11,6 +11,8 @@ from tlpool.intercept import policies, progress
 from tlpool.intercept.boot import assertions
 from tlpool.intercept.testing import spreading
 from tlpool.process import capacity
+from tlpool.process.coverage import Site
+from tlpool.results import headline
 
 _OPTIONS = {
     "maxfail": 0,
@@ -76,7 +78,8 @@ def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, Any, Any]:
 def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, Any]:
     report = yield
     if report.skipped and not hasattr(report, "wasxfail"):
-        progress.tell("test", item.nodeid, "skipped")
+        reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else ""
+        progress.tell("test", item.nodeid, "skipped", Site(headline(reason.removeprefix("Skipped: "))))
     return report
 
 
