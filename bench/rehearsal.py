@@ -114,9 +114,7 @@ class Runner:
             if step.startswith("rehearse") and cold:
                 missed = {key: name for key, name in cold["built"].items() if key not in its["built"]}
                 total = len(cold["built"])
-                print(
-                    f"  found {total - len(missed)} of the real run's {total}; {its['rehearsals'][0]['tests']}"
-                )
+                print(f"  found {total - len(missed)} of the real run's {total}")
                 print("".join(f"  missed {name} {key[:12]}\n" for key, name in missed.items()), end="")
             elif step != "cold" and cold:
                 print(f"  {cold['seconds'] / its['seconds']:.1f} times sooner than the cold run")

@@ -1,5 +1,7 @@
 """Every form of kernel takes one path. One pool builds them all, and the tests read its results."""
 
+import re
+
 import pytest
 
 import tlpool
@@ -31,6 +33,7 @@ JOBS = {
     "tuned": job("tuned", 50),
     "tuned with a config": job("tuned", 50, step=9.0),
     "tuned inside": job("tuned_inside"),
+    "allocates": job("allocates"),
     "asks": job("asks_the_device"),
     "import": Job(f"{stock.KERNELS}/at_import.py:fresh"),
     "remembered": Job(f"{stock.KERNELS}/at_import.py:remembered"),
@@ -47,12 +50,12 @@ BAD = {
     "factory alone": (job("factory", 36, DType("float16")), "factory"),
     "stand-in": (job("wants_source"), "'get_kernel_source'"),
     "target": (job("fixed_target"), "sm_80"),
-    "free memory": (job("swallows", "torch.cuda.mem_get_info()"), "torch.cuda.mem_get_info()"),
+    "temperature": (job("swallows", "torch.cuda.temperature()"), "torch.cuda.temperature()"),
     "uuid": (
         job("swallows", "torch.cuda.get_device_properties(0).uuid"),
         "cannot answer torch.cuda.get_device_properties().uuid",
     ),
-    "allocation": (job("swallows", "torch.empty(1, device='cuda')"), "CUDA allocation"),
+    "meta values": (job("swallows", "torch.empty(1, device='meta').item()"), "item() failed"),
     "options": (Job(f"{FORMS}:lazy", (32,), out_idx=0), "out_idx"),
 }
 
@@ -86,7 +89,7 @@ def test_stock_tilelang_hits_them_all(built):
         from forms import *
         meta = lambda n: torch.empty(n, device="meta")
         lazy(32), lazy(132, step=9.0), lazy(114, step=9.0), lazy(48), factory(36, T.float16)(3.0)
-        every_route()
+        every_route(), lazy(61), lazy(62)
         eager.compile(meta(34), step=2.0), eager.compile(meta(35)), eager.compile(meta(47))
         forwarding.compile(meta(38)), eager.compile(meta(39))
         tilelang.compile(PRIM_FUNC, out_idx=[1], pass_configs={"tl.enable_fast_math": True})
@@ -199,3 +202,7 @@ print(report.counts["built"], report.results[0].job, report.results[4].job)
         tmp_path,
     )
     assert printed.splitlines()[-1] == "5 mine(8) eager(float32[11])"
+
+
+def test_a_job_is_told_where_it_was_given_invented_values(results):
+    assert re.search(r"forms.py:\d+: Values were invented for a tensor's contents", results["allocates"].log)

@@ -63,7 +63,7 @@ def site(tmp_path_factory):
     record = ("record", "-g", "H100", "-o")
     run(*record, "../built.tlrec", *python(BUILT), cwd=folder / "first")
     # It ends by asking what no profile can answer, and hiding the error.
-    guess = "try: torch.empty(1, device='cuda')\nexcept Exception: plain(8.0)"
+    guess = "try: torch.cuda.temperature()\nexcept Exception: plain(8.0)"
     calls = "\n".join([*CHANGED, "op(torch.empty(64, device='meta'))", guess])
     changed = run(*record, "../changed.tlrec", *python(calls), cwd=folder / "second", status=2)
     warmed = rows("warm", "built.tlrec")
@@ -86,7 +86,7 @@ def test_a_missing_header_is_named_and_a_kernel_recorded_under_a_callback_is_ref
 
 
 def test_with_no_gpu_an_allocation_is_an_error_and_a_fake_path_a_warning(site):
-    assert "error: A CUDA allocation or stream needs a real GPU" in site.changed.stderr
+    assert "error: torch.cuda.temperature() needs a real GPU" in site.changed.stderr
     assert "warning: The op variants::op took its fake path" in site.changed.stderr
     assert len(recording.read(site.folder / "changed.tlrec")) == len(CHANGED)  # and not the guess
 

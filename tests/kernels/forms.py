@@ -148,3 +148,10 @@ def swallows(question):
         eval(question)
     except Exception:
         return lazy(54)
+
+
+def allocates():
+    lengths = torch.tensor([30, 31], device="cuda")
+    out = lazy(int(lengths.sum()))(torch.randn(61, device="cuda"))
+    assert out.is_cuda and out.max() > 1e6
+    lazy(62)

@@ -4,6 +4,7 @@ import copy
 import io
 import json
 import threading
+import traceback
 
 import numpy as np
 import torch
@@ -15,8 +16,6 @@ def fact(function):
     try:
         facts[function.__name__] = function()
     except Exception as error:
-        import traceback
-
         facts[function.__name__] = "".join(traceback.format_exception(error))
 
 
@@ -180,7 +179,12 @@ def streams_and_graphs():
         y = x + 1
     graph.replay()
     torch.cuda.synchronize()
-    return [*found, torch.cuda.is_current_stream_capturing(), described(y), event.elapsed_time(event) >= 0]
+    return [
+        *found,
+        torch.cuda.is_current_stream_capturing(),
+        described(y),
+        bool(event.elapsed_time(event) >= 0),
+    ]
 
 
 @fact

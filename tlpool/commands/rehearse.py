@@ -3,13 +3,14 @@
 import contextlib
 import os
 import subprocess
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from tlpool.core import recording
 from tlpool.core.gpus import Profile
-from tlpool.dispatch.executor import Executor
+from tlpool.dispatch.executor import Executor, JobGroup
 from tlpool.dispatch.job_state import JobFuture
 from tlpool.errors import SetupError, log
 from tlpool.intercept import launch, recorder
@@ -51,9 +52,7 @@ class Rehearsal:
                             raise SetupError(text)
                     kernels = [each for each in reader.unread() if each.identity() not in seen]
                     seen.update(each.identity() for each in kernels)
-                    for future in self.executor.submit(
-                        job_groups.of_recorded(self.output, kernels), self.timeout
-                    ):
+                    for future in self.executor.submit(_groups(kernels), self.timeout):
                         self.on_submit(future)
                     if program.returncode is not None:
                         break
@@ -62,3 +61,11 @@ class Rehearsal:
                     launch.end_all(program)
         coverage = Coverage.of(journal.heard[Notice.COVERAGE], program.returncode)
         return Rehearsed(gpu.name, coverage, list(journal.heard[Notice.ERROR]))
+
+
+def _groups(kernels: Sequence[recording.RecordedKernel]) -> list[JobGroup]:
+    """Each kernel is named after its source file, since the user never sees the recording."""
+    by_file = defaultdict(list)
+    for kernel in kernels:
+        by_file[min((each.path for each in kernel.source_files), default="program")].append(kernel)
+    return [group for file, its in by_file.items() for group in job_groups.of_recorded(Path(file), its)]

@@ -12,6 +12,7 @@ import functools
 import importlib.machinery
 import os
 import re
+import runpy
 import sys
 
 TYPE_CHECKING = False
@@ -80,6 +81,10 @@ def install() -> None:
         return (is_own and _compiled(self.get_data(self.path), self.path)) or stock(self, name)
 
     loader.get_code = get_code
+    # A spawned process runs its parent's script through runpy, which calls `compile` itself.
+    vars(runpy)["compile"] = lambda source, file, mode: (
+        _compiled(source, file) or compile(source, file, mode, 0, True)
+    )
     sys.addaudithook(_run_main)
 
 
