@@ -67,7 +67,7 @@ def _tell_process(state: str, cause: Site | None = None) -> None:
 
 def _at_exit() -> None:
     for error, site in _exits:
-        was_not_caught = error.__traceback__ and error.__traceback__.tb_frame.f_code.co_name == "<module>"
+        was_not_caught = error.__traceback__ and error.__traceback__.tb_frame.f_back is None
         if was_not_caught and not runs_tests:
             _tell_process("stopped", site)
     _tell_process("ended")

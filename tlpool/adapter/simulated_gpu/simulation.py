@@ -30,6 +30,7 @@ def install(profile: Profile) -> None:
     if profile.kind != "c":
         generators.install(profile)
         runtime.install(profile)
+        profiler.install()
         distributed.install()
         ffi_kernels.install()
         triton_driver.install(profile)
@@ -39,4 +40,3 @@ def install(profile: Profile) -> None:
         cuda_bindings.install(profile)
         missing_driver.install()
         nvidia_smi.install(profile)
-        profiler.install()
