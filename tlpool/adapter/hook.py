@@ -50,6 +50,8 @@ def install(policy: Policy, simulated: Profile | None) -> None:
         capture.begin().on_request = _on_captured
         fake_ops.on_fake_path = functools.partial(policy.tell, Notice.WARNING)
         capture.stand_in_type = stand_in.ProgramStandIn
+        if device.is_rehearsal:
+            tilelang.JITKernel.__new__ = staticmethod(_stand_in)
         unsupported.on_error = lambda error: policy.tell(Notice.ERROR, f"{_ONLY_WITHOUT_A_GPU} {error}")
         return
     keys.install()
@@ -80,16 +82,25 @@ def _on_captured(captured: capture.Captured) -> None:
 def _construct(stock: Callable[..., None], kernel: Any, func: Any = None, *args: Any, **kwargs: Any) -> None:
     """Under a check or a profile, only a compile that no key announced gets this far."""
     if not kwargs.get("from_database"):
-        disabled = not tilelang.is_cache_enabled()
-        cause = "TileLang's cache is turned off" if disabled else "it bypasses TileLang's cache"
-        text = f"The program compiles {func.attrs['global_symbol']} on every run, since {cause}."
-        _policy.on_bypass(text, Notice.ERROR if disabled else None)
-        if device.is_rehearsal:
-            call = inspect.signature(stock).bind(kernel, func, *args, **kwargs)
-            call.apply_defaults()
-            kernel.__class__ = stand_in.ProgramStandIn
-            return stand_in.StandIn.__init__(kernel, call.arguments, lambda: None)
+        _note_bypass(func)
     stock(kernel, func, *args, **kwargs)
+
+
+def _stand_in(cls: type, *args: Any, **kwargs: Any) -> Any:
+    """In a rehearsal, the program goes on past such a compile."""
+    call = inspect.signature(tilelang.JITKernel.__init__).bind(None, *args, **kwargs)
+    call.apply_defaults()
+    if call.arguments["from_database"] or call.arguments["func"] is None:
+        return object.__new__(cls)
+    _note_bypass(call.arguments["func"])
+    return stand_in.ProgramStandIn(call.arguments, lambda: None)
+
+
+def _note_bypass(func: Any) -> None:
+    disabled = not tilelang.is_cache_enabled()
+    cause = "TileLang's cache is turned off" if disabled else "it bypasses TileLang's cache"
+    text = f"The program compiles {func.attrs['global_symbol']} on every run, since {cause}."
+    _policy.on_bypass(text, Notice.ERROR if disabled else None)
 
 
 def _mark_configs(stock: Callable[..., Any], tuner: Any) -> Any:
