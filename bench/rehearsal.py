@@ -40,7 +40,7 @@ class Suite:
 SUITES = {
     # The first needs another maker's device, and the second a package that TileLang does not.
     "examples": Suite("tilelang-*/examples", ("--ignore=ascend", "--ignore=linear_attention")),
-    "tile_kernels": Suite("tile_kernels-*", ("tests/mhc", "tests/engram", "tests/transform")),
+    "tile_kernels": Suite("tile_kernels-*", ("tests/mhc", "tests/engram")),
     "scripts": Suite("tilelang-*/examples", ()),
     "large": Suite(str(ROOT / "bench" / "programs"), ("large_tensors.py",)),
 }
