@@ -43,6 +43,8 @@ gemm, rms_norm, attention = map(small, (samples.gemm, samples.rms_norm, samples.
 {TINY}def warm_up(): lazy(2)
 """,
     "serve.py": "import model; model.warm_up()",
+    "benchmark.py": f"{stock.RARE_GC}{TINY}lazy(3)",
+    "tests/test_model.py": f"{TINY}def test(): lazy(3)",
     "warmup.py": f"{stock.RARE_GC}{TINY}lazy(3)",
 }
 
@@ -107,6 +109,7 @@ def lay_out(folder):
     shutil.copy(stock.SAMPLES, folder / "samples.py")
     shutil.copy(stock.ROOT / "tlpool" / "core" / "profiles" / "h100.toml", folder / "card.toml")
     (folder / "mylib").mkdir()
+    (folder / "tests").mkdir()
     for name, text in {**FILES, "configs/kernels.py": FILES["kernels.py"]}.items():
         (folder / name).write_text(text)
     (folder / "sweep.toml").write_text(next(e.text for e in EXAMPLES if "mylib.norm" in e.text))
@@ -121,7 +124,7 @@ def shell_line(example, folder):
         return example.text
     known = [f"import {name}\n" for name in ("tlpool", "model") if f"{name}." in example.text]
     (folder / "example.py").write_text("".join(known * ("import " not in example.text)) + example.text)
-    return "tlpool record -g H100 -o meta.tlrec -- " * ('"meta"' in example.text) + "python example.py"
+    return "tlpool record -g H100 -o cuda.tlrec -- " * ('"cuda"' in example.text) + "python example.py"
 
 
 @pytest.mark.slow
