@@ -38,6 +38,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True, scope="session")
 def private_cache(tmp_path_factory):
     os.environ["TILELANG_CACHE_DIR"] = str(tmp_path_factory.mktemp("default-cache"))
+    os.environ["TLPOOL_SERVER_DIR"] = str(tmp_path_factory.mktemp("no-server"))  # not the developer's own
 
 
 @pytest.fixture(autouse=True)

@@ -11,8 +11,8 @@ import tlpool
 from tests.support import stock
 
 PACKAGE = Path(tlpool.__file__).parent
-LAYERS = """__main__ cli commands reports intercept pool tune sources dispatch fleet worker adapter nvcc cache
-    process core results jobs wording errors""".split()  # noqa: SIM905
+LAYERS = """__main__ cli commands reports intercept pool server tune sources dispatch fleet worker
+    adapter nvcc cache process core results jobs wording errors""".split()  # noqa: SIM905
 ONLY = {**dict.fromkeys(["tilelang", "tvm", "tvm_ffi", "torch"], "adapter/"), "ray": "fleet/ray/"}
 TREES = {
     str(file.relative_to(PACKAGE)): ast.parse(file.read_text()) for file in sorted(PACKAGE.rglob("*.py"))

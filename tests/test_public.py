@@ -35,11 +35,12 @@ SIGNATURES = {
     "Job": "kernel, args=(), kwargs=<factory>, *, out_idx=None, pass_configs=None, compile_flags=None, "
     "execution_backend=None",
     "Tensor": "shape, dtype, *, strides=None",
+    "enable": "*, gpu=None, address=None, timeout=None, ahead=(), record=None, on_miss='build'",
     "grid": "kernel, axes, args=(), kwargs=None, **options",
     "jit": "func=None, /, **options",
     "record": "path, *, replace=False",
     "Pool": "gpus=None, cache_dir=None, address=None, workers=None, timeout=300.0, *, batch=True, "
-    "placement='default', wait=0, replicate=False",
+    "placement='default', wait=0, replicate=False, server=False",
     "Pool.submit": "self, job, gpu=None, timeout=None, priority=0",
     "Pool.warm": "self, jobs, gpus=None, timeout=None, priority=0, *, on_result=None",
     "Pool.tune": "self, job, configs=None, gpu=None, reference=None, *, inputs=None, rtol=None, atol=None, "
@@ -51,6 +52,11 @@ FLAGS = {
     "": "--version --install-completion --show-completion",
     "warm": f"{SHARED} --report --batch --no-batch --placement --wait --replicate",
     "tune": f"{SHARED} --report --batch --no-batch --placement --budget --fresh --trial-timeout",
+    "run": "-g --gpu --address --timeout --ahead --record --on-miss",
+    "server": "",
+    "server status": "",
+    "server stop": "",
+    "stats": "--json --zero",
     "record": "-o --output -g --gpu --replace",
     "check": f"{SHARED} --report",
     "cache": "",
@@ -75,7 +81,7 @@ def words(text):
 
 
 def test_names():
-    assert set(tlpool.__all__) == {*MEMBERS, "grid", "jit", "record"}
+    assert set(tlpool.__all__) == {*MEMBERS, "enable", "grid", "jit", "record"}
     assert set(Status) == words("built cached failed timeout crashed cancelled")
     assert set(TrialStatus) == words("ok wrong pruned failed timeout crashed")
     assert issubclass(SetupError, ValueError) and issubclass(tlpool.JobsFailed, RuntimeError)

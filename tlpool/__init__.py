@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from tlpool.adapter.user_code.deferred import jit
     from tlpool.errors import JobsFailed, SetupError
+    from tlpool.intercept.enabling import enable
     from tlpool.intercept.recorder import record
     from tlpool.jobs import Job, Tensor, grid
     from tlpool.pool import Pool
@@ -26,13 +27,22 @@ __all__ = [
     "Tensor",
     "Trial",
     "Tuned",
+    "enable",
     "grid",
     "jit",
     "record",
 ]
 
 # Names load on first use, so that `--help` and the workers import only what they need.
-_HOMES = ("errors", "adapter.user_code.deferred", "jobs", "results", "intercept.recorder", "pool")
+_HOMES = (
+    "errors",
+    "adapter.user_code.deferred",
+    "jobs",
+    "results",
+    "intercept.enabling",
+    "intercept.recorder",
+    "pool",
+)
 
 
 def __getattr__(name: str) -> Any:

@@ -17,25 +17,26 @@ from tlpool.core import gpus as profiles
 from tlpool.core.gpus import Profile
 from tlpool.dispatch import unbuildable
 from tlpool.dispatch.dispatcher import Dispatcher
-from tlpool.dispatch.executor import Executor, JobGroup, cancel_all, checked_timeout
+from tlpool.dispatch.executor import DEFAULT_TIMEOUT, Executor, JobGroup, JobTaker, cancel_all
 from tlpool.dispatch.job_state import JobFuture
-from tlpool.errors import SetupError
+from tlpool.errors import SetupError, log
 from tlpool.fleet.interface import Fleet, FleetEvent
 from tlpool.fleet.local import LocalFleet
 from tlpool.jobs import MAX_JOBS, Job, check_count, not_a_job
-from tlpool.process import capacity, scratch
+from tlpool.process import capacity, limits, scratch
 from tlpool.results import Report, Result, Tuned
+from tlpool.server import client, connection
 
 Gpu = str | os.PathLike[str] | Profile
-DEFAULT_TIMEOUT = 300.0
 
 
 class Pool:
     """Builds jobs into TileLang's cache, on this machine or on a Ray cluster.
 
     The cluster is used if `address` or RAY_ADDRESS is set, or if the caller has initialised Ray;
-    `placement`, `wait` and `replicate` apply only there. Leaving a `with` block waits for the jobs,
-    unless an exception is on its way, which cancels them.
+    `placement`, `wait` and `replicate` apply only there. With `server`, the resident server builds in place
+    of workers of the pool's own. Leaving a `with` block waits for the jobs, unless an exception is on its
+    way, which cancels them.
     """
 
     def __init__(
@@ -50,30 +51,36 @@ class Pool:
         placement: Literal["default", "pinned", "any"] = "default",
         wait: float = 0,
         replicate: bool = False,
+        server: bool = False,
     ) -> None:
         if workers is not None and (not isinstance(workers, int) or workers < 1):
             raise SetupError(f"The number of workers must be a whole number of at least 1, not {workers!r}.")
         environment.forwarded()
-        timeout = checked_timeout(timeout)
+        timeout = limits.checked_timeout(timeout)
         self._gpus = _resolve_all(gpus) or [profiles.default(environment.setting("TILELANG_DEFAULT_TARGET"))]
         cache = Cache(roots_from(cache_dir or environment.setting("TILELANG_CACHE_DIR")))
         cache.open()
-        env = dict(os.environ)
+        env, on_cluster = dict(os.environ), uses_cluster(address)
+        if not on_cluster and (replicate or wait or placement != "default"):
+            raise SetupError("placement, wait and replicate need a cluster. Give its address.")
+        if server and (on_cluster or workers or not batch):
+            raise SetupError("A pool that uses the server cannot have a cluster, `workers` or `batch=False`.")
 
         def make_fleet(emit: Callable[[FleetEvent], None]) -> Fleet:
-            if not uses_cluster(address):
-                if replicate or wait or placement != "default":
-                    raise SetupError("placement, wait and replicate need a cluster. Give its address.")
+            if not on_cluster:
                 cores = workers or environment.cpu_limit(capacity.default_cores())
-                return LocalFleet(emit, cache, cores, batch, env)
+                return LocalFleet(emit, cores, batch, env)
             from tlpool.fleet.ray.fleet import ClusterFleet
 
             cores = workers or environment.cpu_limit(None)
             return ClusterFleet(emit, cache, address, cores, batch, placement, wait)
 
-        self._executor = Executor(
-            cache, Dispatcher(cache, make_fleet, replicate), timeout, env, is_named=bool(cache_dir)
-        )
+        def make_own() -> JobTaker:
+            return Dispatcher(make_fleet, replicate)
+
+        served = _reach_server(make_own) if server else None
+        started_with = served.env if served else env
+        self._executor = Executor(cache, served or make_own(), timeout, started_with, bool(cache_dir))
         atexit.register(self._abort)
         try:
             for profile in self._gpus:
@@ -154,8 +161,8 @@ class Pool:
         from tlpool.tune import spec, tuning
 
         wanted = spec.TuneSpec.checked(job, configs, reference, inputs, rtol, atol)
-        limits = spec.Limits(budget, fresh, timeout, trial_timeout)
-        (tuned,) = tuning.Tuning(self._executor, self._one_type(gpu), [wanted], limits).run()
+        allowed = spec.Limits(budget, fresh, timeout, trial_timeout)
+        (tuned,) = tuning.Tuning(self._executor, self._one_type(gpu), [wanted], allowed).run()
         return tuned
 
     def close(self, cancel: bool = False) -> None:
@@ -195,6 +202,21 @@ def uses_cluster(address: str | None) -> bool:
     return bool(address or os.environ.get("RAY_ADDRESS")) or (
         "ray" in sys.modules and sys.modules["ray"].is_initialized()
     )
+
+
+def uses_server(address: str | None, workers: int | None, batch: bool = True) -> bool:
+    """Whether a command with these flags is to use the server: only one that is up already."""
+    return batch and not (workers or uses_cluster(address)) and connection.is_up()
+
+
+def _reach_server(make_own: Callable[[], JobTaker]) -> client.ServerDispatcher | None:
+    limits.settings()  # these refuse a bad variable here, and not in the server
+    limits.idle_seconds()
+    try:
+        return client.ServerDispatcher(None, make_own)
+    except connection.ServerLost as error:
+        log.warning(f"{error} This process goes on with its own workers.")
+        return None
 
 
 def _resolve_all(gpus: Gpu | Iterable[Gpu] | None) -> list[Profile]:

@@ -29,7 +29,7 @@ class Script:
     def __init__(self, folder):
         self.sent, self.cache = queue.SimpleQueue(), Cache([folder])
         self.cache.open()
-        self.executor = Executor(self.cache, Dispatcher(self.cache, self._fleet), 60, {}, True)
+        self.executor = Executor(self.cache, Dispatcher(self._fleet), 60, {}, True)
         self.join("a")
 
     def _fleet(self, emit):

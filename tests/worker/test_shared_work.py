@@ -23,7 +23,7 @@ def test_a_job_with_more_time_left_does_not_inherit_a_timeout(tmp_path):
 
     async def both():
         (cores := Cores()).resize(2)
-        builder = Builder(cores, Children(), tmp_path, False, ())
+        builder = Builder(cores, Children(), tmp_path, False)
         meters = [Meter(cores, "node", 0, 60, charged) for charged in (59.9, 0)]
         device = DeviceBuild((str(slow),), "")
         builds = (builder._binary(caches.binary("a").path, BuildContext(), device, each) for each in meters)
@@ -61,7 +61,7 @@ def test_a_worker_keeps_its_latest_requests_and_asks_for_any_other(tmp_path, mon
 
     async def run():
         supervisor = SimpleNamespace(tell=told.append, children=Children(), scratch=tmp_path)
-        worker = main.Worker(messages.Start("node", False, ()), supervisor)
+        worker = main.Worker(messages.Start("node", False), supervisor)
         worker._tasks.build = build
         worker._keep(messages.Elaborated(0, None, tuple(map(messages.KernelRequest, requests))))
         for request in (requests[0], requests[-1]):

@@ -15,22 +15,27 @@ _SPANS = "TILELANG_ENABLE_IR_SPAN"
 VARIABLES = (*headers.NVCC_FLAGS, *CUTEDSL_SETTINGS, _SPANS)
 
 
-def recorded(kernel: RecordedKernel, env: Mapping[str, str]) -> BuildContext:
+def recorded(kernel: RecordedKernel, env: Mapping[str, str], cwd: str | None = None) -> BuildContext:
     """With its own callbacks, today's nvcc, and today's headers where this machine has them."""
     request = kernel.request
     callbacks = dict.fromkeys(request.callbacks, UNKNOWN) | request.context.callbacks
-    return of(request, env, callbacks, _carried(kernel))
+    cwd = cwd or working_folder()
+    return of(request, env, callbacks, _carried(kernel, cwd), cwd)
 
 
 def recorded_headers(kernel: RecordedKernel, built: BuildContext) -> dict[str, bytes]:
     """The files of a context that `recorded` gave, by absolute path. There are none past the limit."""
     cwd = working_folder()
-    files = headers.contents(built.headers, cwd, _carried(kernel)) or {}
+    files = headers.contents(built.headers, cwd, _carried(kernel, cwd)) or {}
     return {headers.absolute(path, cwd): data for path, data in files.items()}
 
 
 def of(
-    request: Request, env: Mapping[str, str], callbacks: Mapping[str, str], carried: Mapping[str, bytes] = {}
+    request: Request,
+    env: Mapping[str, str],
+    callbacks: Mapping[str, str],
+    carried: Mapping[str, bytes] = {},
+    cwd: str | None = None,
 ) -> BuildContext:
     uses_nvcc = request.kind == "cuda" and request.backend != "nvrtc" and "nvrtc" not in request.toolchain
     names = headers.NVCC_FLAGS * uses_nvcc + CUTEDSL_SETTINGS * (request.backend == "cutedsl")
@@ -39,7 +44,7 @@ def of(
     if has_lines and env.get(_SPANS, "1").lower() not in ("1", "true", "yes", "on"):
         variables[_SPANS] = "0"
     return BuildContext(
-        headers.digests(request, variables, working_folder(), carried=carried),
+        headers.digests(request, variables, cwd or working_folder(), carried=carried),
         dict(callbacks),
         variables,
         _nvcc() if uses_nvcc and not request.toolchain else None,
@@ -71,8 +76,7 @@ def working_folder() -> str:
         return os.sep
 
 
-def _carried(kernel: RecordedKernel) -> dict[str, bytes]:
-    cwd = working_folder()
+def _carried(kernel: RecordedKernel, cwd: str) -> dict[str, bytes]:
     return {headers.absolute(path, cwd): data for path, data in kernel.headers.items()}
 
 

@@ -147,6 +147,10 @@ def overrun(settings: Mapping[str, str]) -> str:
     return f"nvcc took over {compile_timeout(settings):g} s, which is what {_TIMEOUT} allows."
 
 
+def is_overrun(error: str | None) -> bool:
+    return _TIMEOUT in (error or "")
+
+
 def cpu_limit(available: int | None) -> int | None:
     """The cores that TileLang's tuning limits allow, if any is set. A cluster has no `available`."""
     count, most, share = (

@@ -13,9 +13,10 @@ from contextvars import ContextVar
 from typing import Any, Protocol
 
 import tilelang
+import torch
 from tilelang.jit import JITImpl
 
-from tlpool.adapter import callbacks, capture, keys, upstream
+from tlpool.adapter import callbacks, capture, handover, keys, upstream
 from tlpool.adapter.releases import known, versions
 from tlpool.adapter.simulated_gpu import device, fake_ops, stand_in, unsupported
 from tlpool.core.gpus import Profile
@@ -28,6 +29,8 @@ _tuner: ContextVar[str | None] = ContextVar("tuner", default=None)
 
 class Policy(Protocol):
     def on_request(self, make: Callable[[], Request], tuner: str | None, is_loaded: bool = True) -> None: ...
+    def on_lookup(self, entry: str, make: Callable[[], Request]) -> None: ...
+    def is_building(self) -> bool: ...
     def on_bypass(self, text: str, kind: Notice | None) -> None: ...
     def is_recording(self) -> bool: ...
     def tell(self, kind: Notice, text: str) -> None: ...
@@ -55,10 +58,18 @@ def install(policy: Policy, simulated: Profile | None) -> None:
         unsupported.on_error = lambda error: policy.tell(Notice.ERROR, f"{_ONLY_WITHOUT_A_GPU} {error}")
         return
     keys.install()
-    keys.listeners.append(lambda keyed: policy.on_request(lambda: keys.to_request(*keyed), _tuner.get()))
+    keys.listeners.append(_on_key)
+    handover.install(policy.is_building, _provide)
     upstream.patch("AutoTuner._ensure_jit_functions", _mark_configs)
     upstream.patch("AutoTuner._load_result_from_disk", _load_tuned)
     upstream.patch("compile_grouped_unit_tvm_ffi", _compile_grouped)
+
+
+def answer_as(gpu: Profile) -> None:
+    """For a program that has no GPU, and really compiles."""
+    device.install(gpu)
+    if gpu.kind != "c":
+        vars(torch.cuda).update(current_device=lambda: 0, set_device=lambda device: None)
 
 
 def ask_again() -> None:
@@ -74,6 +85,16 @@ def ask_again() -> None:
             upstream.get("_call_form_cache", jit).clear()
 
 
+def _on_key(keyed: keys.Keyed) -> None:
+    make = functools.cache(lambda: keys.to_request(*keyed))
+    _policy.on_request(make, _tuner.get())
+    _policy.on_lookup(keys.entry_of(keyed[0]), make)
+
+
+def _provide(keyed: keys.Keyed) -> None:
+    _policy.on_lookup(keys.entry_of(keyed[0]), lambda: keys.to_request(*keyed))
+
+
 def _on_captured(captured: capture.Captured) -> None:
     if device.is_rehearsal or not device.unanswered:  # after that the program is guessing
         _policy.on_request(lambda: captured.request, capture.tuner_name())
@@ -83,7 +104,8 @@ def _construct(stock: Callable[..., None], kernel: Any, func: Any = None, *args:
     """Under a check or a profile, only a compile that no key announced gets this far."""
     if not kwargs.get("from_database"):
         _note_bypass(func)
-    stock(kernel, func, *args, **kwargs)
+    with contextlib.nullcontext() if kwargs.get("from_database") else handover.turn_to_compile():
+        stock(kernel, func, *args, **kwargs)
 
 
 def _stand_in(cls: type, *args: Any, **kwargs: Any) -> Any:

@@ -75,6 +75,10 @@ TABLE = (
     Name("tvm_ffi.core:_register_global_func", "name pyfunc override", _OPTIONAL),
     # Jit functions.
     Name("tilelang.jit:cached", _TARGETED),
+    *(
+        Name(f"{module}:par_compile", "funcs num_workers ...", _OPTIONAL)
+        for module in ("tilelang", "tilelang.jit")
+    ),
     Name("tilelang.jit:_par_compile_process", "funcs ...", _OPTIONAL, first="0.1.16"),
     Name("tilelang.jit:JITImpl.__call__", "self args kwargs", _ALWAYS),
     Name("tilelang.jit:JITImpl.__post_init__", "self", _OPTIONAL),
@@ -92,6 +96,12 @@ TABLE = (
     Name(f"{_TUNER}:AutoTuner.generate_cache_key", "self parameters extra_parameters"),
     Name(f"{_TUNER}:AutoTuner._kernel_parameters"),
     Name(f"{_TUNER}:AutoTuner._ensure_jit_functions", "self"),
+    Name(
+        f"{_TUNER}:AutoTuner._prepare_compile_execution",
+        "self config_args grouped_compile_active compile_func ...",
+        _OPTIONAL,
+    ),
+    Name(f"{_TUNER}:AutoTuner._resolve_num_compile_workers", "self", _OPTIONAL),
     Name(f"{_TUNER}:AutoTuner._load_result_from_disk", "self key", _OPTIONAL),
     Name(f"{_TUNER}:compile_grouped_unit_tvm_ffi", "unit_items compile_args elaborate_func"),
     Name(f"{_TUNER}:_init_logger_handlers", "", _OPTIONAL),

@@ -8,7 +8,7 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 import tlpool
-from tlpool.cli import cache, check, display, doctor, gpus, options, record, streams, tune, warm
+from tlpool.cli import cache, check, display, doctor, gpus, options, record, run, server, streams, tune, warm
 from tlpool.errors import SetupError, log
 
 _HELP = ["-h", "--help"]
@@ -22,6 +22,10 @@ app = typer.Typer(
     context_settings={"help_option_names": _HELP},
 )
 app.command(epilog="Example: tlpool warm -g H100 -- pytest tests/", cls=options.SourcesOrCommand)(warm.warm)
+app.command(
+    epilog="Example: tlpool run -- python tune_my_kernel.py",
+    context_settings={"allow_interspersed_args": False},
+)(run.run)
 app.command(epilog="Example: tlpool tune sweep.toml --budget 600 --report tuning.html")(tune.tune)
 app.command(
     epilog="Example: tlpool record -o app.tlrec -- python serve.py",
@@ -29,6 +33,8 @@ app.command(
 )(record.record)
 app.command(epilog="Example: tlpool check app.tlrec", cls=options.SourcesOrCommand)(check.check)
 app.add_typer(cache.app, name="cache")
+app.add_typer(server.app, name="server")
+app.command(epilog="Example: tlpool stats --json")(server.stats)
 app.command(epilog="Example: tlpool gpus --dump > card.toml")(gpus.gpus)
 app.command(epilog="Example: tlpool doctor --address auto -g H100")(doctor.doctor)
 

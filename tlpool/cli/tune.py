@@ -39,7 +39,7 @@ def tune(
     from tlpool.core import gpus
     from tlpool.dispatch.calls import check_files
     from tlpool.jobs import Job
-    from tlpool.pool import Pool, executor_of
+    from tlpool.pool import Pool, executor_of, uses_server
     from tlpool.reports import files
     from tlpool.results import Report, Trial, config_text
     from tlpool.sources import sweep
@@ -56,10 +56,12 @@ def tune(
     check_files(job for each in specs for job in (each.job, each.reference, each.inputs) if job)
 
     tunings: list[Tuning] = []
-    status = 0
+    status, server = 0, uses_server(address, workers, batch)
     try:
         with (
-            Pool(types, cache_dir, address, workers, batch=batch, placement=placement.value) as pool,
+            Pool(
+                types, cache_dir, address, workers, batch=batch, placement=placement.value, server=server
+            ) as pool,
             display.progress(None) as advance,
         ):
 

@@ -38,7 +38,7 @@ def warm(
     replicate: options.Replicate = False,
 ) -> None:
     """Build every kernel of the sources, or of a program, into TileLang's cache."""
-    from tlpool.pool import Pool
+    from tlpool.pool import Pool, uses_server
     from tlpool.reports import files
     from tlpool.results import Report
 
@@ -52,8 +52,9 @@ def warm(
     for destination in report or ():
         files.check_destination(destination)
     cluster: dict[str, Any] = {"placement": placement.value, "wait": wait, "replicate": replicate}
+    server = uses_server(address, workers, batch)
     open_pool = functools.partial(
-        Pool, cache_dir=cache_dir, address=address, workers=workers, batch=batch, **cluster
+        Pool, cache_dir=cache_dir, address=address, workers=workers, batch=batch, server=server, **cluster
     )
     rehearsed: list[Rehearsed] = []
     if command:

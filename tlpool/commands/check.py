@@ -16,7 +16,7 @@ from tlpool.dispatch import unbuildable
 from tlpool.dispatch.destination import Destination
 from tlpool.dispatch.executor import JobGroup
 from tlpool.errors import SetupError, log
-from tlpool.pool import Pool, executor_of, scratch_cache
+from tlpool.pool import Pool, executor_of, scratch_cache, uses_server
 from tlpool.results import headline
 
 
@@ -132,13 +132,16 @@ def _recorded(
 def _elaborated(
     groups: Sequence[JobGroup], lookup: Lookup, destination: Destination, sources: Sources
 ) -> Iterator[Checked]:
+    server = uses_server(sources.address, sources.workers)
     # The pool leaves each request in a scratch cache, so the one under test may be read-only.
     with (
         scratch_cache() as scratch,
-        Pool([group.gpu for group in groups], scratch, sources.address, sources.workers) as pool,
+        Pool(
+            [group.gpu for group in groups], scratch, sources.address, sources.workers, server=server
+        ) as pool,
     ):
         executor = executor_of(pool)
-        executor.dispatcher.access.skips_builds = True
+        executor.skips_builds = True
         executor.destination = destination
         asked, seen = Cache([Path(scratch)]), set()
         for future in list(executor.submit(groups, sources.timeout)):

@@ -97,8 +97,8 @@ class Outcome(msgspec.Struct, frozen=True):
 class Start(Message, frozen=True):
     node: str
     batch: bool
-    cache_roots: tuple[str, ...]  # read for device binaries, never written
     self_test: Call | None = None  # on a cluster: a build that tells a broken node from a broken kernel
+    is_resident: bool = False  # the server's, whose kernels come one by one and minutes apart
 
 
 class SetCores(Message, frozen=True):
@@ -126,6 +126,14 @@ class Build(Message, frozen=True):
     call: Call  # run again only if the request was made under a callback
     request: Request  # without its TIR, if this worker made it
     parked: int | None = None  # the elaboration whose child waits to lower this request
+    cache_roots: tuple[str, ...] = ()  # read for device binaries, never written
+
+
+class Promote(Message, frozen=True):
+    """A job with a higher priority now waits for this build."""
+
+    id: int
+    priority: int
 
 
 class Cancel(Message, frozen=True):
@@ -140,7 +148,7 @@ class Forget(Message, frozen=True):
     digest: str
 
 
-Command = Start | SetCores | Code | Forget | Elaborate | Build | Cancel
+Command = Start | SetCores | Code | Forget | Elaborate | Build | Promote | Cancel
 
 # From a worker to the pool.
 

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from tlpool.adapter import context, toolchain
 from tlpool.cache import notes, publishing
-from tlpool.cache.store import Cache, CacheError
+from tlpool.cache.store import CacheError
 from tlpool.core.messages import Built, KernelRequest
 from tlpool.core.recording import Recorded
 from tlpool.core.request import Request, Usage
@@ -36,9 +36,7 @@ class LookedUp:
 
 @dataclass
 class CacheAccess:
-    cache: Cache
     on_cluster: bool
-    skips_builds: bool = False  # each request is then only noted in the cache, and counts as cached
 
     def look_up(
         self, state: JobState, asked: Sequence[KernelRequest], worker: WorkerOffer | None, building: Set[str]
@@ -53,7 +51,7 @@ class CacheAccess:
                 each = replace(each, error=_objection(each.request, each.cache_dir, state, found.warnings))
             found.asked.append(each)
         for request in (each.request for each in found.asked if each.request and not each.error):
-            if request.key not in building and (outcome := self._find(request, state.future.gpu)):
+            if request.key not in building and (outcome := self._find(request, state)):
                 found.outcomes[request.key] = outcome
         return found
 
@@ -68,7 +66,9 @@ class CacheAccess:
             return KeyOutcome(Status.FAILED, error)
         try:
             note = notes.Note(notes.FORMAT_VERSION, state.future.gpu, request, built.usage)
-            return _entry(Status.BUILT, publishing.publish(self.cache, note, built), request, built.usage)
+            return _entry(
+                Status.BUILT, publishing.publish(state.submission.cache, note, built), request, built.usage
+            )
         except Exception as error:
             return KeyOutcome(Status.FAILED, str(error))
 
@@ -80,19 +80,20 @@ class CacheAccess:
         request = recorded.kernel.request
         if request.callbacks:
             return KernelRequest(request, _RECORDED_CALLBACK.format(request.callbacks[0]))
-        here = context.recorded(recorded.kernel, state.call.environment.env)
+        cwd = state.call.environment.cwd or context.working_folder()  # the server's is not its client's
+        here = context.recorded(recorded.kernel, state.call.environment.env, cwd)
         if self.on_cluster:  # the nodes' nvcc counts, and the caller may have another
             here = replace(here, nvcc=None)
         elif self._toolchain.would_ask(request) != request:
             warnings.append(_OTHER_TOOLCHAIN.format(recorded.source))
         if objection := state.submission.destination.objection(recorded.kernel.cache_dir):
             warnings.append(objection)  # only a warning, since that may be another machine's folder
-        carried = {path: digest for path, digest in here.headers.items() if not os.path.isfile(path)}
+        carried = {path: digest for path, digest in here.headers.items() if not Path(cwd, path).is_file()}
         conflict = state.submission.carried_conflict(request.key, carried)
         return KernelRequest(replace(request, context=here), conflict)
 
-    def _find(self, request: Request, gpu: str) -> KeyOutcome | None:
-        cache = self.cache
+    def _find(self, request: Request, state: JobState) -> KeyOutcome | None:
+        cache, gpu = state.submission.cache, state.future.gpu
         try:
             path = cache.find(request.entry, request.context)
             note = notes.read(cache, request.key) if path else None
@@ -108,7 +109,7 @@ class CacheAccess:
             return KeyOutcome(Status.FAILED, str(error))
         if path:
             return _entry(Status.CACHED, path, request, usage, keep=bool(cache.unwritable))
-        return KeyOutcome(Status.CACHED) if self.skips_builds else None
+        return KeyOutcome(Status.CACHED) if state.submission.skips_builds else None
 
 
 def _entry(status: Status, path: Path, request: Request, usage: Usage, keep: bool = False) -> KeyOutcome:

@@ -19,8 +19,8 @@ from typing import Any
 
 from msgspec import structs
 
-from tlpool.cache.store import Cache
 from tlpool.core import messages
+from tlpool.core.gpus import Profile
 from tlpool.core.messages import Built, Elaborated, Outcome
 from tlpool.core.request import Request
 from tlpool.dispatch import scheduler
@@ -46,6 +46,10 @@ class _PendingBuild:
     timeout: float = 0.0  # the longest of its jobs'
     running_with: float = 0.0
 
+    def is_for(self, state: JobState) -> bool:
+        """The server's clients each have a cache."""
+        return self.owner.submission.cache.roots == state.submission.cache.roots
+
 
 @dataclass
 class _WorkerState:
@@ -56,13 +60,13 @@ class _WorkerState:
 class Dispatcher:
     def __init__(
         self,
-        cache: Cache,
         make_fleet: Callable[[Callable[[FleetEvent], None]], Fleet],
         replicate: bool = False,
     ) -> None:
         self._events: queue.SimpleQueue[FleetEvent | Callable[[], object] | None] = queue.SimpleQueue()
         self.fleet = make_fleet(self._events.put)
-        self.access = CacheAccess(cache, self.fleet.ships_code)
+        self.ships_code = self.fleet.ships_code
+        self._access = CacheAccess(self.ships_code)
         self._scheduler = scheduler.Scheduler()
         self._ids = itertools.count()
         self._jobs: dict[int, JobState] = {}
@@ -72,12 +76,15 @@ class Dispatcher:
         self._build_ends = weakref.WeakValueDictionary[str, threading.Event]()
         self._unpublished = 0
         self._served: set[str] = set()
-        self._warn_once = lru_cache(None)(log.warning)
+        self._warn_once = lru_cache(4096)(log.warning)
         self._readers = ThreadPoolExecutor(READERS, "tlpool-lookup")
         self._publishers = ThreadPoolExecutor(PUBLISHERS, "tlpool-publish")
         self._replicators = ThreadPoolExecutor(PUBLISHERS, "tlpool-replicate") if replicate else None
         self._thread = threading.Thread(target=self._run, name="tlpool-dispatch", daemon=True)
         self._thread.start()
+
+    def admit(self, profile: Profile) -> None:
+        self.fleet.admit(profile)
 
     def submit(self, state: JobState) -> None:
         job = next(self._ids)
@@ -144,7 +151,7 @@ class Dispatcher:
                     return
                 self._scheduler.delivered(message.id)
                 self._unpublished += 1
-                work = partial(self.access.publish, build.request, build.owner, message, worker.node)
+                work = partial(self._access.publish, build.request, build.owner, message, worker.node)
                 then = partial(self._published, message.id, message.outcome, worker.node)
                 self._in_thread(self._publishers, work, then)
 
@@ -154,6 +161,8 @@ class Dispatcher:
                 self._start(decision)
             case scheduler.Stop():
                 self.fleet.send(decision.worker, messages.Cancel(decision.task))
+            case scheduler.Hasten():
+                self.fleet.send(decision.worker, messages.Promote(decision.task, decision.priority))
             case scheduler.GiveUp(task, key, reason):
                 outcome = Outcome(Status.CRASHED, f"The job was lost each time that it ran: {reason}.")
                 if key is not None:
@@ -167,7 +176,7 @@ class Dispatcher:
                     state.restart()
                     self._accept(decision.job, state)
                 elif state:
-                    result = state.result(self.access.cache)
+                    result = state.result()
                     for warning in state.warnings:
                         self._warn_once(warning)
                     if self._replicators:
@@ -226,7 +235,10 @@ class Dispatcher:
             if build.holder == run.worker:
                 build.holder, request = None, structs.replace(request, tir=b"", script=b"")
             build.running_with = build.timeout
-            command = messages.Build(run.task, run.priority, build.timeout, state.call, request, run.parked)
+            roots = tuple(map(str, state.submission.cache.roots))
+            command = messages.Build(
+                run.task, run.priority, build.timeout, state.call, request, run.parked, roots
+            )
         if state.code:
             self._send_code(run.worker, state.code)
         self.fleet.send(run.worker, command)
@@ -250,8 +262,10 @@ class Dispatcher:
         requests = [asked.request for asked in message.asked if asked.request]
         keys = [request.key for request in ([state.recorded.kernel.request] if state.recorded else requests)]
         ends = [self._build_ends.setdefault(key, threading.Event()) for key in keys]
-        building = set(filter(self._scheduler.is_building, keys))
-        work = partial(self.access.look_up, state, message.asked, worker, building)
+        building = {
+            key for key in keys if self._scheduler.is_building(key) and self._builds[key].is_for(state)
+        }
+        work = partial(self._access.look_up, state, message.asked, worker, building)
         self._in_thread(self._readers, work, partial(self._looked_up, message, worker, ends))
 
     def _looked_up(
@@ -276,6 +290,7 @@ class Dispatcher:
         for key, request in missing.items():
             self._builds[key].timeout = max(self._builds[key].timeout, state.timeout)
             state.again |= request.context != self._builds[key].request.context
+            state.again |= not self._builds[key].is_for(state)
 
     def _in_thread(
         self, threads: ThreadPoolExecutor, work: Callable[[], Any], then: Callable[[Any], None]

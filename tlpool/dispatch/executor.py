@@ -6,19 +6,31 @@ import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
+from typing import Protocol
 
 from tlpool.adapter import toolchain
 from tlpool.cache.store import Cache
 from tlpool.core.gpus import Profile
 from tlpool.dispatch.calls import Packer, Snapshots
 from tlpool.dispatch.destination import Destination
-from tlpool.dispatch.dispatcher import Dispatcher
 from tlpool.dispatch.job_state import JobFuture, JobState, Submission
 from tlpool.errors import SetupError
 from tlpool.jobs import Job, not_a_job
+from tlpool.process.limits import checked_timeout
 from tlpool.results import Result
 
+DEFAULT_TIMEOUT = 300.0
 _MAX_PRIORITY = 1 << 60
+
+
+class JobTaker(Protocol):
+    """A dispatcher: this process's own, or the server's."""
+
+    ships_code: bool
+
+    def admit(self, profile: Profile) -> None: ...
+    def submit(self, state: JobState) -> None: ...
+    def close(self) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -33,12 +45,13 @@ class JobGroup:
 
 class Executor:
     def __init__(
-        self, cache: Cache, dispatcher: Dispatcher, timeout: float, env: Mapping[str, str], is_named: bool
+        self, cache: Cache, dispatcher: JobTaker, timeout: float, env: Mapping[str, str], is_named: bool
     ) -> None:
         """`env` is the one that the workers start with. `is_named` if the caller has chosen the cache."""
         self.cache, self.dispatcher, self.timeout = cache, dispatcher, timeout
         self.destination = Destination(cache.roots, is_named)
-        self._env, self.on_cluster = env, dispatcher.fleet.ships_code
+        self._env, self.on_cluster = env, dispatcher.ships_code
+        self.skips_builds = False
         self._nvcc = toolchain.find_nvcc()
         self.closed = False
         self.pid = os.getpid()
@@ -51,7 +64,7 @@ class Executor:
         with self._lock:
             self._check_open()
             if profile.name not in self._admitted:
-                self.dispatcher.fleet.admit(profile)
+                self.dispatcher.admit(profile)
                 self._admitted[profile.name] = profile
             elif self._admitted[profile.name] != profile:
                 raise SetupError(f"Two different GPU profiles are named {profile.name}. Rename one.")
@@ -71,7 +84,7 @@ class Executor:
         """`timeout` overrides the groups' own."""
         if not isinstance(priority, int) or abs(priority) > _MAX_PRIORITY:
             raise SetupError(f"priority must be a whole number, not {priority!r}.")
-        submission = Submission(self.destination)
+        submission = Submission(self.cache, self.destination, self.skips_builds)
         for group in groups:
             seconds = checked_timeout(
                 next(t for t in (timeout, group.timeout, self.timeout) if t is not None)
@@ -109,12 +122,6 @@ class Executor:
     def _check_open(self) -> None:
         if self.closed or os.getpid() != self.pid:
             raise RuntimeError("The pool is closed, or belongs to the process that this one was forked from.")
-
-
-def checked_timeout(timeout: float) -> float:
-    if not isinstance(timeout, int | float) or not timeout > 0:
-        raise SetupError(f"The timeout must be a positive number of seconds, not {timeout!r}.")
-    return float(timeout)
 
 
 def cancel_all(futures: Sequence[Future[Result]]) -> None:

@@ -1,5 +1,6 @@
 """What is known of one unfinished job, and the result that it adds up to."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
@@ -56,7 +57,10 @@ class KeyOutcome:
 class Submission:
     """What the jobs that were given in one call share."""
 
+    cache: Cache
     destination: Destination
+    skips_builds: bool = False  # each request is then only noted in the cache, and counts as cached
+    id: int = field(default_factory=itertools.count().__next__)
     # By key. Headers are left out, since the user may edit one meanwhile.
     contexts: dict[str, BuildContext] = field(default_factory=dict)
     carried: dict[tuple[str, str], str] = field(default_factory=dict)  # digests, by key and header
@@ -101,7 +105,7 @@ class JobState:
     timeout: float
     priority: int
     submission: Submission
-    again: bool = False  # it waited for a build in another context
+    again: bool = False  # it waited for a build in another context, or into another cache
     failure: Outcome | None = None
     node: str | None = None
     log: str = ""
@@ -146,8 +150,8 @@ class JobState:
             artifact = Artifact(status=Status.FAILED, error=each.error, config=each.config, **known)
             self.rows.append(_ArtifactRow(artifact, each.tuner, each.at_import))
 
-    def result(self, cache: Cache) -> Result:
-        rows = [replace(row, artifact=self._ended(row.artifact, cache)) for row in self.rows]
+    def result(self) -> Result:
+        rows = [replace(row, artifact=self._ended(row.artifact, self.submission.cache)) for row in self.rows]
         own = [row for row in rows if not row.at_import]
         for artifact in (row.artifact for row in rows if row.at_import and not row.artifact.ok):
             self.warn(f"Import-time kernel {artifact.name} was not built: {headline(artifact.error)}")

@@ -33,6 +33,15 @@ class Stop:
 
 
 @dataclass(frozen=True)
+class Hasten:
+    """A task that a worker holds has a higher priority now."""
+
+    worker: str
+    task: int
+    priority: int
+
+
+@dataclass(frozen=True)
 class GiveUp:
     """The task was lost too often. Answer with `elaborated` or `built`."""
 
@@ -54,7 +63,7 @@ class Finish:
     job: int
 
 
-Decision = Assign | Stop | GiveUp | Drop | Finish
+Decision = Assign | Stop | Hasten | GiveUp | Drop | Finish
 
 
 @dataclass(slots=True, eq=False)
@@ -251,6 +260,8 @@ class Scheduler:
             self._enqueue(build)
         elif job.priority > build.priority:
             self._move(build, build.gpu, job.priority)
+            if build.worker:
+                self._decisions.append(Hasten(build.worker.name, build.id, job.priority))
         assert build.waiters is not None
         build.waiters[job.id] = job.gpu
 

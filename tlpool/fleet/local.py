@@ -5,7 +5,6 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 
 from tlpool.adapter import toolchain
-from tlpool.cache.store import Cache
 from tlpool.core import messages, retry
 from tlpool.core.gpus import Profile
 from tlpool.fleet.interface import EVENT, FleetEvent, NoEligibleNode, WorkerLeft, WorkerMessage, WorkerOffer
@@ -21,14 +20,14 @@ class LocalFleet:
     def __init__(
         self,
         emit: Callable[[FleetEvent], None],
-        cache: Cache,
         cores: int | None,
         batch: bool,
         env: Mapping[str, str],
+        is_resident: bool = False,
     ) -> None:
         limits.settings()  # refuses a bad one here, and not in the worker
         self._emit, self._env = emit, env
-        self._start = messages.Start(socket.gethostname(), batch, tuple(map(str, cache.roots)))
+        self._start = messages.Start(socket.gethostname(), batch, is_resident=is_resident)
         self._cores = cores or capacity.default_cores()
         self._gpus: frozenset[str] = frozenset()
         self._lock = threading.Lock()

@@ -13,6 +13,7 @@ from tlpool.core.gpus import Profile
 from tlpool.errors import SetupError
 from tlpool.intercept import policies
 from tlpool.process import session
+from tlpool.server import connection
 
 _importing: list[str] = []
 _torch_answers = contextlib.ExitStack()
@@ -22,7 +23,7 @@ _torch_answers = contextlib.ExitStack()
 def inherit(variable: str) -> None:
     """Take part in the sessions that the process was started in."""
     policies.inherited.extend(session.decode(variable))
-    policies.sessions.extend(policies.inherited)
+    policies.sessions[:0] = policies.inherited  # they are around any that the process has begun
 
 
 @contextlib.contextmanager
@@ -30,7 +31,9 @@ def joined(own: session.Session, finder: Any) -> Iterator[None]:
     policies.sessions.append(own)
     sys.meta_path.insert(0, finder)
     try:
-        if "tilelang" in sys.modules:
+        if own.live:
+            _after_import()
+        if "tilelang" in sys.modules and not own.is_optional:
             _hook().ask_again()
         yield
     finally:
@@ -46,6 +49,8 @@ def importing(name: str, execute: Callable[[], None]) -> None:
         return
     if gpu := policies.simulated():
         hiding.install()
+    if name == "tilelang" and (live := policies.options()) and policies.is_building():
+        connection.start_early(live.address)  # the launcher has not, if it is of another environment
     _torch_answers.close()
     _importing.append(name)
     try:
@@ -59,10 +64,19 @@ def importing(name: str, execute: Callable[[], None]) -> None:
         return
     if gpu and "torch" in sys.modules:
         _simulate(gpu)
+    _after_import()
+
+
+def _after_import() -> None:
+    gpu = policies.answering()
     if "tilelang" in sys.modules:
         try:
-            _hook()
+            hook = _hook()
+            if gpu and policies.options():
+                hook.answer_as(gpu)
         except SetupError as error:
+            if policies.sessions and all(each.is_optional for each in policies.sessions):
+                return policies.warn(f"{error} The program compiles by itself.")
             if policies.inherited:
                 policies.stop(session.Notice.FATAL, str(error))
             raise

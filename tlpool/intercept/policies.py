@@ -1,12 +1,15 @@
-"""What happens to a kernel that a watched program asks for: it is recorded, or checked against the cache."""
+"""What happens to a kernel that a watched program asks for: it is recorded, checked, or built."""
 
 import contextlib
 import os
 import sys
 import time
+import uuid
 from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
+
+import msgspec
 
 from tlpool.adapter import context, environment, kernel_files
 from tlpool.adapter.user_code.tracebacks import explain
@@ -14,17 +17,20 @@ from tlpool.cache.lookup import Lookup
 from tlpool.cache.store import Cache, roots_from
 from tlpool.core import gpus, headers, recording, source_files
 from tlpool.core.request import Request
-from tlpool.process.session import Notice, Session
+from tlpool.errors import log
+from tlpool.intercept import live
+from tlpool.process.session import Live, Notice, Session
+from tlpool.server.counts import Counts
 
 _STOP_SECONDS = 30
 
 sessions: list[Session] = []
 inherited: list[Session] = []  # those of them that have a launcher
-_writers: dict[str, recording.RecordingWriter] = {}  # by journal
+_writers: dict[tuple[str, Path], recording.RecordingWriter] = {}  # by journal and file
 
 
 def on_request(make: Callable[[], Request], tuner: str | None, is_loaded: bool = True) -> None:
-    if not sessions:
+    if all(each.is_optional for each in sessions):
         return
     try:
         request = make()
@@ -40,6 +46,12 @@ def on_request(make: Callable[[], Request], tuner: str | None, is_loaded: bool =
         tell(Notice.ERROR, f"A kernel could not be noted: {explain(error)}")
 
 
+def on_lookup(entry: str, make: Callable[[], Request]) -> None:
+    """TileLang is about to look for this entry."""
+    if policy := _live_policy():
+        policy.provide(entry, lambda: _as_asked(make()))
+
+
 def on_bypass(text: str, kind: Notice | None) -> None:
     """The program is about to compile. `kind` is what that means for a recording on a real GPU."""
     if is_rehearsal():
@@ -48,6 +60,17 @@ def on_bypass(text: str, kind: Notice | None) -> None:
         stop(Notice.MISS if _is_checking() else Notice.FATAL, text)
     if kind:
         tell(kind, text)
+        if policy := _live_policy():
+            policy.fall_back(live.Fallback("bypass", "TileLang's cache is turned off, or bypassed."))
+
+
+def is_building() -> bool:
+    return bool(options()) and not _is_checking()
+
+
+def options() -> Live | None:
+    """Those of the innermost `run` or `enable`. Under a simulated GPU nothing is compiled."""
+    return None if simulated() else next((each.live for each in reversed(sessions) if each.live), None)
 
 
 def is_recording() -> bool:
@@ -62,9 +85,20 @@ def simulated() -> gpus.Profile | None:
     return next((each.profile for each in sessions if each.profile), None)
 
 
+def answering() -> gpus.Profile | None:
+    """The profile that answers questions about the GPU."""
+    return given.gpu if (given := options()) else simulated()
+
+
 def tell(kind: Notice, text: str) -> None:
     for each in sessions:
         each.tell(kind, text)
+
+
+def warn(text: str) -> None:
+    """Through the launcher, which drops what another process has said already, or else here."""
+    if not any([each.tell(Notice.WARNING, text) for each in inherited]):  # noqa: C419  (tell every one)
+        log.warning(text)
 
 
 def stop(kind: Notice, text: str) -> NoReturn:
@@ -80,11 +114,23 @@ def stop(kind: Notice, text: str) -> NoReturn:
 
 
 def _is_checking() -> bool:
-    return any(each.output is None for each in sessions)
+    return any(each.is_check for each in sessions)
+
+
+def _live_policy() -> live.LivePolicy | None:
+    return live.LivePolicy(given, warn, _tell_count) if (given := options()) else None
+
+
+def _tell_count(counts: Counts) -> None:
+    tell(Notice.COUNT, f"{uuid.uuid4().hex} {msgspec.json.encode(counts).decode()}")
+
+
+def _as_asked(request: Request) -> recording.RecordedKernel:
+    return recording.RecordedKernel(request, _gpu_of(request), environment.build_settings())
 
 
 def _record(request: Request, tuner: str | None, session: Session, output: Path) -> None:
-    writer = _writers.setdefault(session.journal, recording.RecordingWriter(output))
+    writer = _writers.setdefault((session.journal, output), recording.RecordingWriter(output))
     environment.watch_cache(session.settings.get(environment.CACHE_DIR))
     settings, cache_dir = environment.forwarded(), environment.moved_cache()
     own = tuple(
@@ -103,7 +149,7 @@ def _record(request: Request, tuner: str | None, session: Session, output: Path)
 
 def _gpu_of(request: Request) -> gpus.Profile:
     """The card's type if the kernel is for it, else the kernel's bare architecture."""
-    card = simulated() or environment.card_in_use()
+    card = answering() or environment.card_in_use()
     if card and card.arch == request.arch:
         return card
     return gpus.exact("cpu" if request.kind in ("c", "llvm") else request.arch)

@@ -40,12 +40,16 @@ def record(path: str | os.PathLike[str], *, replace: bool = False) -> Iterator[N
 
 @contextlib.contextmanager
 def new_session(output: Path | None, profile: Profile | None, **more: Any) -> Iterator[Journal]:
-    given = psutil.Process().environ()  # as it was before the program changed any
-    settings = {name: given[name] for name in (*BUILD_SETTINGS, CACHE_DIR) if name in given}
+    settings = given_settings()
     with tempfile.NamedTemporaryFile(prefix="tlpool-session-") as file:
         yield Journal(
             Session(file.name, str(output.absolute()) if output else None, profile, settings, **more)
         )
+
+
+def given_settings() -> dict[str, str]:
+    given = psutil.Process().environ()  # as it was before the program changed any
+    return {name: given[name] for name in (*BUILD_SETTINGS, CACHE_DIR) if name in given}
 
 
 @contextlib.contextmanager

@@ -8,6 +8,7 @@ from tlpool.process import capacity
 
 JOB_MEMORY = "TLPOOL_JOB_MEMORY_GIB"
 SILENCE = "TLPOOL_SILENCE_SECONDS"
+IDLE = "TLPOOL_SERVER_IDLE_SECONDS"
 SPEEDUPS_OFF = "TLPOOL_SPEEDUPS_OFF"
 SPEEDUPS = ("ast_cache", "z3_cache", "pooled_nvcc", "primed_nvcc", "host_link")
 _LEAST_JOB_MEMORY = 4 << 30
@@ -22,6 +23,17 @@ def job_memory() -> float:
 def silence_seconds() -> float:
     """How long a worker, or its node, may say nothing before it counts as frozen."""
     return _number(SILENCE) or 60.0
+
+
+def idle_seconds() -> float:
+    """How long the server outlives its last client."""
+    return _number(IDLE) or 900.0
+
+
+def checked_timeout(timeout: float) -> float:
+    if not isinstance(timeout, int | float) or not timeout > 0:
+        raise SetupError(f"The timeout must be a positive number of seconds, not {timeout!r}.")
+    return float(timeout)
 
 
 def speedups_off() -> set[str]:

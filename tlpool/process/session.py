@@ -1,4 +1,4 @@
-"""What `record`, `check` and a rehearsal ask of a program's processes, and what those tell them in return."""
+"""What `record`, `check`, `run` and a rehearsal ask of a program's processes, and what those tell them."""
 
 import contextlib
 import enum
@@ -21,15 +21,35 @@ class Notice(enum.StrEnum):
     MISS = "miss"  # these two stop the program
     FATAL = "fatal"
     COVERAGE = "coverage"  # the text is one of the events in coverage.py
+    COUNT = "count"  # the text is a unique word, and then `Counts` as JSON
+
+
+class Live(msgspec.Struct, frozen=True):
+    """The options of `run`."""
+
+    gpu: Profile | None = None  # answers in place of a GPU, and the kernels are real
+    address: str | None = None
+    timeout: float | None = None
+    on_miss: str = "build"
 
 
 class Session(msgspec.Struct, frozen=True):
-    journal: str
-    output: str | None  # the recording; None for a check
+    journal: str  # empty if there is no launcher
+    output: str | None  # the recording; None for a check, or a run that keeps none
     profile: Profile | None  # answers in place of a GPU, and nothing is compiled
     settings: dict[str, str] = {}  # TileLang's, as the program is given them
     is_rehearsal: bool = False  # its kernels are built meanwhile, and it goes on past whatever it can
     processes: int = 0  # that may run tests at once, or 0 for one on each core
+    live: Live | None = None
+
+    @property
+    def is_check(self) -> bool:
+        return self.live.on_miss == "fail" if self.live else self.output is None
+
+    @property
+    def is_optional(self) -> bool:
+        """Whether the program is to go on if tlpool cannot work in it. intercept/boot has this rule too."""
+        return bool(self.live) and not (self.output or self.is_check)
 
     def tell(self, kind: Notice, text: str) -> bool:
         """False if nobody listens any more."""

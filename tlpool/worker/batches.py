@@ -50,11 +50,14 @@ class _BatchMember:
 
 
 class Batches:
-    def __init__(self, cores: Cores, children: Children, scratch: Path, primes: bool = True) -> None:
+    def __init__(
+        self, cores: Cores, children: Children, scratch: Path, primes: bool = True, is_resident: bool = False
+    ) -> None:
+        self._is_resident = is_resident
         self._cores = cores
         self._children = children
         self._scratch = scratch
-        self._primed_pool = PrimedPool(children, scratch, primes)
+        self._primed_pool = PrimedPool(children, scratch, primes, is_resident)
         self._priming: set[HeaderKey] = set()
         self._seen: deque[HeaderKey] = deque(maxlen=64)
         self._groups: dict[Hashable, list[_BatchMember]] = {}
@@ -93,7 +96,7 @@ class Batches:
         # Priming costs a little more than one plain run, so a lone kernel must have had a forerunner.
         worth_it = len(units) > 1 or key in self._seen or self._cores.count >= PRIME_EARLY_CORES
         return (
-            worth_it
+            (worth_it or self._is_resident)
             and bool(units)
             and self._primed_pool.can_prime(key)
             and not self._primed_pool.find(key, units)
@@ -110,11 +113,13 @@ class Batches:
     def _fixed_seconds(self, key: HeaderKey) -> float:
         return FORK_SECONDS + (0 if self._primed_pool.can_prime(key) else HEADER_SECONDS)
 
-    def _full_cost(self, key: HeaderKey) -> float:
+    def _full_cost(self, key: HeaderKey, priority: int) -> float:
         """It grows as a sweep goes on: a short one must not end waiting for one long batch."""
-        cores = max(self._cores.count, 2)
+        cores, least = max(self._cores.count, 2), LEAST_FULL_COST * self._fixed_seconds(key) / FORK_SECONDS
+        if self._is_resident and priority < 0:  # a program may come to wait for one of these, or for the core
+            return least
         return max(
-            LEAST_FULL_COST * self._fixed_seconds(key) / FORK_SECONDS,
+            least,
             min(self._sweep_cost / cores, MOST_FULL_COST),
             FULL_COST_ON_TWO_CORES * (2 / cores) ** 2,
         )
@@ -125,7 +130,7 @@ class Batches:
             priority = max(member.meter.priority for member in members)
             cost = sum(member.cost for member in members)
             due = (
-                cost >= self._full_cost(members[0].key)
+                cost >= self._full_cost(members[0].key, priority)
                 or self._primes_early(members)
                 or (members[0].unit.solitary and self._primed_pool.find(members[0].key, [members[0].unit]))
                 or len(members) >= FULL_COUNT
@@ -142,8 +147,11 @@ class Batches:
         """A full batch, or near the end this core's share of what is left, so that all end together."""
         key = self._groups[group][0].key
         members = [member for member in self._groups[group] if not member.module.done()]
+        if self._is_resident:  # a program must not wait for the kernels that are built ahead
+            members = [member for member in members if member.meter.priority >= priority]
+        later = {member for member in self._groups[group] if not member.module.done()} - {*members}
         cost = sum(member.cost for member in members)
-        share = self._full_cost(key)
+        share = self._full_cost(key, priority)
         if members and not self._cores.front_waits(priority, self._rank):
             waiting = [member.cost for others in self._groups.values() for member in others]
             coming = self._cores.lowering() * sum(waiting) / len(waiting)
@@ -156,7 +164,7 @@ class Batches:
         taken = members[::parts]
         if members and members[0].unit.solitary:
             taken = [max(members, key=lambda member: member.meter.priority)]
-        self._groups[group] = sorted(set(members) - set(taken), key=lambda member: member.since)
+        self._groups[group] = sorted({*members, *later} - {*taken}, key=lambda member: member.since)
         if not self._groups[group]:
             del self._groups[group]
         return taken

@@ -45,18 +45,24 @@ class _Attempt:
 
 class Builder:
     def __init__(
-        self, cores: Cores, children: Children, scratch: Path, batch: bool, roots: Sequence[str]
+        self, cores: Cores, children: Children, scratch: Path, batch: bool, is_resident: bool = False
     ) -> None:
         self._children = children
         self._scratch = scratch
-        self._batches = Batches(cores, children, scratch, "primed_nvcc" in speedups.on()) if batch else None
-        self._roots = [Path(root) for root in roots]
+        primes = "primed_nvcc" in speedups.on()
+        self._batches = Batches(cores, children, scratch, primes, is_resident) if batch else None
         self._binaries: dict[_BinaryKey, _Binary] = {}  # oldest first
         self._compiling: dict[_BinaryKey, _Attempt] = {}
         self._headers: dict[tuple[str, ...], asyncio.Task[Path | None]] = {}
 
     async def finish(
-        self, plan: Plan, meter: Meter, copies: HeaderCopies | None, context: BuildContext, reuse: bool = True
+        self,
+        plan: Plan,
+        meter: Meter,
+        copies: HeaderCopies | None,
+        context: BuildContext,
+        roots: Sequence[str],
+        reuse: bool = True,
     ) -> tuple[tuple[Entry, ...], Usage]:
         if plan.device is None or plan.host is None:
             return plan.entries, plan.usage
@@ -66,7 +72,7 @@ class Builder:
             nvcc, *flags = device.command
             device = command.DeviceBuild((nvcc, *copies.flags(flags)), copies.source(device.source))
         binary = await (
-            self._binary(path, context, device, meter) if reuse else self._compile(device, meter, None)
+            self._binary(path, context, device, meter, roots) if reuse else self._compile(device, meter, None)
         )
         library = await self._link(plan.host, binary.data, meter)
         filled = []
@@ -94,7 +100,12 @@ class Builder:
         return self._headers[key]
 
     async def _binary(
-        self, path: str, context: BuildContext, device: command.DeviceBuild, meter: Meter
+        self,
+        path: str,
+        context: BuildContext,
+        device: command.DeviceBuild,
+        meter: Meter,
+        roots: Sequence[str] = (),
     ) -> _Binary:
         """Kernels that differ only in their grid share one device source, which is compiled once."""
         key = path, context.digest()
@@ -104,7 +115,7 @@ class Builder:
                 raise TaskFailure(Status.FAILED, other.failure.error, other.failure.rejected)
             if other.failure and meter.remaining <= other.seconds:
                 raise meter.expired("nvcc")
-        if known := self._binaries.get(key) or self._from_cache(path, context):
+        if known := self._binaries.get(key) or self._from_cache(path, context, roots):
             return known
         attempt = self._compiling[key] = _Attempt(meter.remaining)
         try:
@@ -119,10 +130,10 @@ class Builder:
             del self._binaries[next(iter(self._binaries))]
         return binary
 
-    def _from_cache(self, path: str, context: BuildContext) -> _Binary | None:
-        for root in self._roots if context.is_plain else ():  # a device binary has no record of its context
+    def _from_cache(self, path: str, context: BuildContext, roots: Sequence[str]) -> _Binary | None:
+        for root in roots if context.is_plain else ():  # a device binary has no record of its context
             with contextlib.suppress(OSError):
-                entry = entries.read(root, path)
+                entry = entries.read(Path(root), path)
                 if entries.damage(entry) is None and context.nvcc in (None, inspection.nvcc(entry)):
                     return _Binary(entry.files[entries.binary_name(entry)], Usage())
         return None

@@ -45,6 +45,8 @@ class Worker:
                 self._tasks.code[command.digest] = command
             case messages.Forget():
                 self._tasks.forget(command.digest)
+            case messages.Promote() if command.id in self._running:
+                self._tasks.promote(command.id, command.priority)
             case messages.Cancel():
                 self._tasks.unpark(command.id)
                 if command.id in self._running:
@@ -151,6 +153,7 @@ class Worker:
     def _forget(self, command: Elaborate | Build, task: "asyncio.Task[None]") -> None:
         if self._running.get(command.id) is task:
             del self._running[command.id]
+            self._tasks.promoted.pop(command.id, None)
         if isinstance(command, Build):
             self._tasks.unpark(command.parked)  # in case it was cancelled before it began
 

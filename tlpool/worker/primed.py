@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import os
 import shutil
 import socket
@@ -89,7 +90,8 @@ class PrimedNvcc:
 class PrimedPool:
     """A primed nvcc for each of the last few sets of flags."""
 
-    def __init__(self, children: Children, scratch: Path, is_on: bool) -> None:
+    def __init__(self, children: Children, scratch: Path, is_on: bool, is_resident: bool = False) -> None:
+        self._idle_seconds = math.inf if is_resident else IDLE_SECONDS  # a server has its own idle time
         self._children, self._scratch, self._is_on = children, scratch, is_on
         self._kept: dict[HeaderKey, PrimedNvcc] = {}  # least recently used first
         self._timers: dict[HeaderKey, asyncio.TimerHandle] = {}
@@ -147,7 +149,7 @@ class PrimedPool:
         if self._kept.pop(key, None):
             self._timers.pop(key).cancel()
         self._kept[key] = nvcc
-        self._timers[key] = asyncio.get_running_loop().call_later(IDLE_SECONDS, self._drop, key)
+        self._timers[key] = asyncio.get_running_loop().call_later(self._idle_seconds, self._drop, key)
         for oldest in list(self._kept)[:-MOST_KEPT]:
             self._drop(oldest)
 

@@ -1,6 +1,7 @@
 """The two tasks that a worker is given: elaborate a job, and build a request."""
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -50,10 +51,12 @@ class Tasks:
         self._node = start.node
         self._tell = tell
         self._parked: dict[int, _Parked] = {}
+        self._meters = weakref.WeakValueDictionary[int, Meter]()
+        self.promoted: dict[int, int] = {}  # the new priorities of builds, which may not have begun
         self.code: dict[str, Code] = {}
         self.cores = Cores()
         self.parents = Parents(children, scratch, self.code)
-        self.builder = Builder(self.cores, children, scratch, start.batch, start.cache_roots)
+        self.builder = Builder(self.cores, children, scratch, start.batch, start.is_resident)
 
     async def elaborate(self, command: Elaborate) -> Elaborated:
         meter = Meter(self.cores, self._node, command.priority, command.timeout)
@@ -76,7 +79,8 @@ class Tasks:
         return Elaborated(command.id, outcome, (*ran.asked, *parent.asked))
 
     async def build(self, command: Build, reuse: bool = True) -> Built:
-        meter = Meter(self.cores, self._node, command.priority, command.timeout)
+        priority = self.promoted.get(command.id, command.priority)
+        meter = self._meters[command.id] = Meter(self.cores, self._node, priority, command.timeout)
         code = self.code.get(command.call.origin.code or "")
         context = _with_todays_headers(command, code)
         copies = None
@@ -86,7 +90,9 @@ class Tasks:
             plan = await self._lower(command, meter, copies)
             self._tell(Waiting(command.id))
             with _compile_timeout(meter, command.call.environment):
-                entries, usage = await self.builder.finish(plan, meter, copies, context, reuse)
+                entries, usage = await self.builder.finish(
+                    plan, meter, copies, context, command.cache_roots, reuse
+                )
         except TaskFailure as failure:
             return Built(command.id, meter.outcome(failure.status, failure.error, failure.rejected))
         if context.headers and context != _with_todays_headers(command, code):
@@ -96,6 +102,11 @@ class Tasks:
             held = (data for entry in entries if is_binary(entry.path) for data in entry.files.values())
             usage = cubin.usage(b"".join(held)).with_launch(plan.usage)
         return Built(command.id, meter.outcome(), entries, usage, context)
+
+    def promote(self, task: int, priority: int) -> None:
+        self.promoted[task] = priority
+        if meter := self._meters.get(task):
+            meter.priority = priority
 
     def forget(self, digest: str) -> None:
         self.code.pop(digest, None)

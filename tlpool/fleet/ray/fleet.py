@@ -168,9 +168,7 @@ class ClusterFleet:
             if worker.leases.count() and its and not worker.started:
                 # A failed self-test drops the node, so it is of a type whose compiler the preflight has seen.
                 call = self_test.call(min(its, key=lambda profile: ("cuda", "c", "hip").index(profile.kind)))
-                worker.start(
-                    messages.Start(worker.node.id, self._batch, tuple(map(str, self._cache.roots)), call)
-                )
+                worker.start(messages.Start(worker.node.id, self._batch, call))
             worker.offer(frozenset(p.name for p in its), self._eligibility.foreign_paths(worker.node, its))
         usable = [node for node in nodes if node.gpus]
         if queued and usable and not any(node.obtainable for node in usable):

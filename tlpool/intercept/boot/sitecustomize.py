@@ -28,6 +28,16 @@ def _load(name: str, file: str, is_shared: bool = False) -> Any:
     return module
 
 
+def _is_optional(sessions: str) -> bool:
+    """As `Session.is_optional`."""
+    import json
+
+    return all(
+        each["live"] and each["live"]["on_miss"] != "fail" and not each["output"]
+        for each in json.loads(sessions)
+    )
+
+
 def _watch(sessions: str, package: str) -> None:
     def run(name: str, execute: Callable[[], None]) -> None:
         try:
@@ -35,9 +45,12 @@ def _watch(sessions: str, package: str) -> None:
                 _load("tlpool", f"{package}/__init__.py", is_shared=True)
             from tlpool.intercept import attach
         except (ImportError, SyntaxError) as error:
-            raise SystemExit(
-                f"tlpool cannot work inside {sys.executable}: {error}. Install tlpool for that Python."
-            ) from None
+            text = f"tlpool cannot work inside {sys.executable}: {error}. Install tlpool for that Python."
+            if not _is_optional(sessions):
+                raise SystemExit(text) from None
+            if name == "tilelang":
+                print(f"{text} The program compiles by itself.", file=sys.stderr)
+            return execute()
         attach.inherit(sessions)
         attach.importing(name, execute)
 
@@ -45,6 +58,8 @@ def _watch(sessions: str, package: str) -> None:
     if '"profile": {' in sessions:
         names += _WHEN_SIMULATED
         _load("tlpool.assertions", f"{package}/intercept/boot/assertions.py").install()
+    elif '"gpu": {' in sessions:
+        names += ["torch", "tvm_ffi"]
     sys.meta_path.insert(0, _load("tlpool.hook", f"{package}/process/import_hook.py").Finder(names, run))
 
 

@@ -1,0 +1,75 @@
+"""Having TileLang's autotuner and `par_compile` ask for all their kernels at once.
+
+Each asks for only as many at a time as it has cores, which would leave the server's batches small.
+"""
+
+import contextlib
+import functools
+import inspect
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
+from typing import Any
+
+import tilelang
+
+from tlpool.adapter import keys, upstream
+
+MOST_AT_ONCE = 256  # each takes a thread and a socket
+
+_turns: ContextVar[threading.Semaphore | None] = ContextVar("turns", default=None)
+
+
+def install(is_wanted: Callable[[], bool], provide: Callable[[keys.Keyed], None]) -> None:
+    upstream.patch("_prepare_compile_execution", functools.partial(_tune_at_once, is_wanted))
+    upstream.patch("par_compile", functools.partial(_compile_at_once, is_wanted, provide))
+
+
+def turn_to_compile() -> contextlib.AbstractContextManager[object]:
+    """What the server does not build is compiled by no more threads at a time than the autotuner chose."""
+    return _turns.get() or contextlib.nullcontext()
+
+
+def _tune_at_once(is_wanted: Callable[[], bool], stock: Any, /, *args: Any, **kwargs: Any) -> Any:
+    call = inspect.signature(stock).bind(*args, **kwargs)
+    given = call.arguments
+    choose = upstream.get("_resolve_num_compile_workers", given["self"])
+    if not (choose and is_wanted() and tilelang.is_cache_enabled()) or given["grouped_compile_active"]:
+        return stock(*args, **kwargs)
+    chosen, compile_config = choose(), given["compile_func"]
+    turns = threading.Semaphore(chosen)
+
+    def in_turns(**config: Any) -> Any:
+        _turns.set(turns)  # the thread is this run's own
+        return compile_config(**config)
+
+    given["compile_func"] = in_turns
+    with upstream.patch("_resolve_num_compile_workers", lambda _: max(chosen, MOST_AT_ONCE), given["self"]):
+        return stock(*call.args, **call.kwargs)
+
+
+def _compile_at_once(
+    is_wanted: Callable[[], bool],
+    provide: Callable[[keys.Keyed], None],
+    stock: Any,
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """The kernels are built first, and stock's call then loads them, or compiles what is left."""
+    if not (is_wanted() and tilelang.is_cache_enabled()):
+        return stock(*args, **kwargs)
+    call = inspect.signature(stock).bind(*args, **kwargs)
+    funcs = call.arguments["funcs"] = list(call.arguments["funcs"])
+    taken = inspect.signature(tilelang.compile).parameters
+    options = {name: value for name, value in call.arguments.items() if name in taken}
+
+    def build(func: Any) -> None:
+        with contextlib.suppress(Exception):  # stock's call meets it again
+            if keyed := keys.probe(lambda: tilelang.compile(func, **options)):
+                provide(keyed)
+
+    with ThreadPoolExecutor(MOST_AT_ONCE, "tlpool-handover") as threads:
+        list(threads.map(build, funcs))
+    return stock(*call.args, **call.kwargs)

@@ -1,0 +1,78 @@
+"""`tlpool run`."""
+
+import contextlib
+import enum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tlpool.cli import options
+from tlpool.cli.record import say
+
+
+class OnMiss(enum.StrEnum):
+    BUILD = "build"
+    WARN = "warn"
+    FAIL = "fail"
+
+
+def run(
+    command: Annotated[
+        list[str], typer.Argument(metavar="-- COMMAND...", help="The program to run.", show_default=False)
+    ],
+    gpu: Annotated[
+        str | None,
+        typer.Option(
+            "--gpu",
+            "-g",
+            metavar="GPU",
+            help="Compile for this GPU type, on a machine that has none. No kernel can be launched.",
+            autocompletion=options.gpu_names,
+        ),
+    ] = None,
+    address: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="A Ray cluster to build on, or 'auto'.")
+    ] = None,
+    timeout: Annotated[
+        float | None, typer.Option(metavar="SECONDS", help="Each kernel's deadline. Default: none.")
+    ] = None,
+    ahead: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="SOURCE", help="A recording or sweep to build meanwhile. May be repeated."),
+    ] = None,
+    record: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Add the kernels that are asked for to a recording.")
+    ] = None,
+    on_miss: Annotated[
+        OnMiss,
+        typer.Option(case_sensitive=False, help="Build the kernel; name it and build it; stop the program."),
+    ] = OnMiss.BUILD,
+) -> None:
+    """Run a program, and have the server build each kernel that it misses."""
+    from tlpool.intercept import enabling
+
+    live = enabling.checked(gpu, address, timeout, on_miss.value)
+    building = enabling.start(live, ahead or (), gpu)
+
+    import msgspec
+
+    from tlpool.intercept import launch, recorder
+    from tlpool.process.session import Notice
+    from tlpool.server.counts import Counts
+
+    with (
+        recorder.appending(record) if record else contextlib.nullcontext() as file,
+        recorder.new_session(file, None, live=live) as journal,
+    ):
+        status = launch.run(command, {}, journal, lambda text: say(f"warning: {text}"))
+    if building:
+        building.cancel()
+    for text in journal.heard[Notice.ERROR] if record else ():
+        say(f"warning: {record} is not complete. {text}")
+    for text in (*journal.heard[Notice.MISS], *journal.heard[Notice.FATAL]):
+        say(f"stopped the program: {text}")
+        launch.exit_as(1 if journal.heard[Notice.MISS] else 2)
+    heard = (msgspec.json.decode(text.partition(" ")[2], type=Counts) for text in journal.heard[Notice.COUNT])
+    say(str(sum(heard, Counts(built_ahead=building.built if building else 0))))
+    launch.exit_as(status)

@@ -1,0 +1,82 @@
+"""`tlpool.enable()`, and what it shares with `tlpool run`."""
+
+import contextlib
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+from tlpool.errors import SetupError
+from tlpool.process import limits
+from tlpool.process.session import Live, Session
+from tlpool.server import connection
+
+if TYPE_CHECKING:
+    from tlpool.server.ahead import Ahead
+
+_enabled = contextlib.ExitStack()
+
+
+def enable(
+    *,
+    gpu: str | os.PathLike[str] | None = None,
+    address: str | None = None,
+    timeout: float | None = None,
+    ahead: str | os.PathLike[str] | Iterable[str | os.PathLike[str]] = (),
+    record: str | os.PathLike[str] | None = None,
+    on_miss: Literal["build", "warn", "fail"] = "build",
+) -> None:
+    """From now on the server builds each kernel that this process, or one that it starts, misses.
+
+    The options are those of `tlpool run`. A later call replaces them.
+    """
+    from tlpool.core import recording
+    from tlpool.intercept import attach, recorder
+    from tlpool.process.import_hook import Finder
+
+    live = checked(gpu, address, timeout, on_miss)
+    output = Path(record).absolute() if record else None
+    if output:
+        recording.RecordingWriter(output).prepare()
+    sources = [Path(ahead)] if isinstance(ahead, str | os.PathLike) else [*map(Path, ahead)]
+    building = start(live, sources, gpu)
+    _enabled.close()
+    if building:
+        _enabled.callback(building.cancel)
+    session = Session("", str(output) if output else None, None, recorder.given_settings(), live=live)
+    finder = Finder(("tilelang", "torch", "tvm_ffi") if gpu else ("tilelang",), attach.importing)
+    _enabled.enter_context(session.entered())
+    _enabled.enter_context(attach.joined(session, finder))
+
+
+def checked(
+    gpu: str | os.PathLike[str] | None, address: str | None, timeout: float | None, on_miss: str
+) -> Live:
+    from tlpool.adapter import toolchain
+    from tlpool.core import gpus
+
+    if on_miss not in ("build", "warn", "fail"):
+        raise SetupError(f"on_miss must be 'build', 'warn' or 'fail', not {on_miss!r}.")
+    limits.settings()  # these refuse a bad variable here, and not in the server
+    limits.idle_seconds()
+    if profile := gpus.resolve(gpu) if gpu else None:
+        toolchain.require_nvcc(profile)
+    return Live(
+        profile, address, None if timeout is None else min(limits.checked_timeout(timeout), 1e6), on_miss
+    )
+
+
+def start(live: Live, ahead: Sequence[Path], gpu: str | os.PathLike[str] | None) -> "Ahead | None":
+    """Start the server, and on the sources. Raises SetupError for a bad one."""
+    if live.on_miss != "fail":
+        connection.start_early(live.address)
+    if not ahead:
+        return None
+    from tlpool.server.ahead import Ahead
+    from tlpool.sources import job_groups
+
+    groups = job_groups.read(ahead, [os.fspath(gpu)] if gpu else [])
+    building = Ahead(live.address, live.timeout)
+    building.add(groups)
+    building.finish()
+    return building

@@ -1,0 +1,110 @@
+"""The policy of `run` and `enable`: a miss is built by the server, or failing that by the program."""
+
+import contextlib
+import os
+import sys
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from tlpool.adapter import environment
+from tlpool.adapter.user_code.tracebacks import explain
+from tlpool.cache.store import roots_from
+from tlpool.core import build_context
+from tlpool.core.recording import RecordedKernel
+from tlpool.core.request import Request
+from tlpool.process.session import Live
+from tlpool.results import Status, headline
+from tlpool.server import counts
+from tlpool.server.counts import Counts
+
+_NO_DEADLINE = 1e6  # as in stock TileLang, in effect
+_REST_SECONDS = 300  # after a loss, or each miss would wait for a server that cannot work
+
+# The entries that this process has asked for, with the error if one overran. Each is counted once.
+_asked: dict[Path, str | None] = {}
+_explained: set[str] = set()  # the reasons for a fallback
+_lost = (-float("inf"), "")  # when, and why
+
+
+class Fallback(Exception):
+    def __init__(self, reason: str, text: str) -> None:
+        self.reason, self.text = reason, text
+
+
+class LivePolicy:
+    def __init__(self, options: Live, say: Callable[[str], None], on_count: Callable[[Counts], None]) -> None:
+        self._options, self._say, self._on_count = options, say, on_count
+
+    def provide(self, entry: str, make: Callable[[], RecordedKernel]) -> None:
+        """Returns when the entry is in the cache, or the program is to compile it."""
+        began, place = time.monotonic(), Path(entry)
+        try:
+            roots = roots_from(environment.setting(environment.CACHE_DIR))
+            if (place := roots[0] / entry) not in _asked:
+                self._count(self._obtain(entry, roots, make), began)
+        except Fallback as fallback:
+            self.fall_back(fallback, began)
+        except Exception as error:  # the program must not suffer for it
+            self.fall_back(Fallback("error", f"tlpool failed: {headline(explain(error))}"), began)
+        if overrun := _asked.setdefault(place, None):
+            raise TimeoutError(overrun)
+
+    def fall_back(self, fallback: Fallback, began: float | None = None) -> None:
+        if fallback.reason not in _explained:
+            _explained.add(fallback.reason)
+            self._say(f"{fallback.text} The program compiles by itself.")
+        self._count(Counts(misses=1, fallbacks=1, fallback_reasons={fallback.reason: 1}), began)
+
+    def _count(self, more: Counts, began: float | None) -> None:
+        if began and more.misses:
+            more += Counts(seconds_waited=time.monotonic() - began)
+        counts.add(more)
+        self._on_count(more)
+
+    def _obtain(self, entry: str, roots: Sequence[Path], make: Callable[[], RecordedKernel]) -> Counts:
+        global _lost
+        found = next((root / entry for root in roots if os.path.lexists(root / entry)), None)
+        if found and not _is_stale(found, make):
+            return Counts(hits=1)
+        request = (kernel := make()).request
+        if self._options.on_miss == "warn":
+            self._say(f"{request} was not in the cache.")
+        _require_buildable(request)
+        if time.monotonic() < _lost[0] + _REST_SECONDS:
+            raise Fallback("server", _lost[1])
+
+        from tlpool.server import client, connection  # a program that only hits needs neither
+
+        try:
+            result = client.build(kernel, roots, self._options.timeout or _NO_DEADLINE, self._options.address)
+        except connection.ServerLost as error:
+            _lost = time.monotonic(), str(error)
+            raise Fallback("server", str(error)) from None
+        if result.status is Status.TIMEOUT and not environment.is_overrun(result.error):
+            _asked[roots[0] / entry] = f"tlpool stopped compiling {request}. {result.error}"
+            return Counts(misses=1, timeouts=1)
+        if not result.ok:  # TileLang's own compile then raises TileLang's own error
+            cause = headline(result.error).rstrip(".")
+            raise Fallback("failed", f"The server could not build a kernel: {cause}.")
+        if not any(os.path.isdir(root / entry) for root in roots):
+            raise Fallback("failed", "The program cannot see an entry that the server built.")
+        with contextlib.suppress(Exception):
+            sys.stderr.write(result.log)  # TileLang's warnings about the kernel
+        return Counts(misses=1, built=1) if result.status is Status.BUILT else Counts(misses=1, shared=1)
+
+
+def _is_stale(entry: Path, make: Callable[[], RecordedKernel]) -> bool:
+    """Making a request takes as long as loading the kernel, so it is done only for one with headers."""
+    try:
+        built = build_context.decode((entry / build_context.FILE).read_bytes())
+    except OSError:
+        return False
+    return not built.is_plain and bool(make().request.context.differences(built))
+
+
+def _require_buildable(request: Request) -> None:
+    if request.callbacks:
+        raise Fallback("callback", f"The server cannot run the program's {request.callbacks[0]}.")
+    if not (request.is_poolable or request.kind == "c"):
+        raise Fallback("backend", "The server builds only with nvcc and the default backend, or for `cpu`.")

@@ -1,0 +1,148 @@
+"""The two kinds of client: a program that waits for one kernel, and a pool that has many jobs."""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+import pickle
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, InvalidStateError
+from pathlib import Path
+
+from tlpool.adapter import toolchain
+from tlpool.core.gpus import Profile
+from tlpool.core.messages import Cancel
+from tlpool.core.recording import Recorded, RecordedKernel
+from tlpool.dispatch.calls import Packer
+from tlpool.dispatch.executor import JobTaker
+from tlpool.dispatch.job_state import JobState
+from tlpool.errors import log
+from tlpool.jobs import Job
+from tlpool.results import Result
+from tlpool.server import identity, protocol
+from tlpool.server.connection import ServerConnection, ServerLost
+
+
+def build(kernel: RecordedKernel, roots: Sequence[Path], timeout: float, address: str | None) -> Result:
+    """Each call has its own connection, so threads, forks and Ctrl-C need no care. Raises ServerLost."""
+    wanted = identity.current(address)
+    packer = Packer(kernel.gpu, {} if address else None, wanted.env)
+    call, code = packer.pack(Job(Recorded(Path(), kernel), _base=""))
+    cache = tuple(map(str, roots))
+    terms = protocol.Terms(0, cache, cache, is_named=True)
+    with contextlib.closing(ServerConnection(wanted)) as server:
+        if code:
+            server.send(code)
+        server.send(protocol.Submit(0, terms, call, timeout, protocol.WAITED_FOR, ("The kernel", kernel)))
+        result: Result = pickle.loads(server.receive().result)
+    return result
+
+
+class ServerDispatcher:
+    """Takes a dispatcher's place. If the server is lost, its jobs go to the one that `make_own` gives."""
+
+    def __init__(self, address: str | None, make_own: Callable[[], JobTaker] | None) -> None:
+        """Raises ServerLost. With no `make_own`, a loss cancels the jobs."""
+        wanted = identity.current(address)
+        self.env, self.ships_code = wanted.env, bool(address)
+        self._server = ServerConnection(wanted)
+        self._make_own = make_own
+        self._own: JobTaker | None = None
+        self._is_over = False
+        self._lock = threading.RLock()
+        self._ids = itertools.count()
+        self._jobs: dict[int, JobState] = {}
+        self._profiles: list[Profile] = []
+        self._sent_code: set[str] = set()
+        self._warn_once = functools.lru_cache(None)(log.warning)
+        threading.Thread(target=self._listen, name="tlpool-server", daemon=True).start()
+
+    def admit(self, profile: Profile) -> None:
+        with self._lock:
+            if self._own:
+                self._own.admit(profile)
+            elif not self.ships_code:
+                toolchain.require(profile)
+            self._profiles.append(profile)
+
+    def submit(self, state: JobState) -> None:
+        with self._lock:
+            if self._is_over:
+                return self._do_without(state)
+            self._jobs[job := next(self._ids)] = state
+        given, recorded = state.submission, state.recorded
+        terms = protocol.Terms(
+            given.id,
+            tuple(map(str, given.cache.roots)),
+            tuple(map(str, given.destination.roots)),
+            given.destination.is_named,
+            given.skips_builds,
+        )
+        if state.code and state.code.digest not in self._sent_code:
+            self._sent_code.add(state.code.digest)
+            self._send(state.code)
+        kernel = (str(recorded.source), recorded.kernel) if recorded else None
+        self._send(protocol.Submit(job, terms, state.call, state.timeout, state.priority, kernel))
+        state.future.add_done_callback(functools.partial(self._on_done, job))
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_over = True
+        self._server.close()
+        if self._own:
+            self._own.close()
+
+    def _send(self, message: protocol.FromClient) -> None:
+        try:
+            self._server.send(message)
+        except ServerLost:
+            self._server.close()  # so that `_listen` hears of it
+
+    def _on_done(self, job: int, future: Future[Result]) -> None:
+        if future.cancelled() and self._jobs.pop(job, None) is not None:
+            future.set_running_or_notify_cancel()  # wakes `wait` and `as_completed`
+            self._send(Cancel(job))
+
+    def _listen(self) -> None:
+        try:
+            while True:
+                done = self._server.receive()
+                if state := self._jobs.get(done.id):
+                    for warning in done.warnings:
+                        self._warn_once(warning)
+                    result = dataclasses.replace(pickle.loads(done.result), job=state.future.job)
+                    with contextlib.suppress(InvalidStateError):  # it was cancelled meanwhile
+                        state.future.set_result(result)
+                        del self._jobs[done.id]
+        except Exception as error:  # whatever it is, no caller may wait for ever
+            self._server.close()
+            self._take_over(error)
+
+    def _take_over(self, error: Exception) -> None:
+        with self._lock:
+            if self._is_over:
+                return
+            self._is_over = True
+            then = (
+                "This process goes on with its own workers." if self._make_own else "No more is built ahead."
+            )
+            log.warning(f"{error} {then}")
+            states = [state for job in list(self._jobs) if (state := self._jobs.pop(job, None))]
+            for state in states:
+                self._do_without(state)
+
+    def _do_without(self, state: JobState) -> None:
+        if self._make_own is None:
+            state.future.cancel()
+            state.future.set_running_or_notify_cancel()
+            return
+        try:
+            if self._own is None:
+                self._own = self._make_own()
+                for profile in self._profiles:
+                    self._own.admit(profile)
+            self._own.submit(state)
+        except Exception as error:
+            with contextlib.suppress(InvalidStateError):
+                state.future.set_exception(error)

@@ -1,0 +1,53 @@
+"""What a server and its clients say to each other. A client that hangs up cancels all its jobs."""
+
+import os
+import socket
+import struct
+
+from tlpool.core.messages import Call, Cancel, Code, Heartbeat, Message
+from tlpool.core.recording import RecordedKernel
+
+MAX_BYTES = 1 << 30
+# A kernel that a program waits for goes before `warm`'s, and one that it may never ask for after them.
+WAITED_FOR, AHEAD = 1, -1
+_CREDENTIALS = struct.Struct("iII")
+
+
+class Terms(Message, frozen=True):
+    """A `Submission`, as data."""
+
+    id: int
+    roots: tuple[str, ...]
+    destination: tuple[str, ...]
+    is_named: bool
+    skips_builds: bool = False
+
+
+class Submit(Message, frozen=True):
+    id: int
+    terms: Terms
+    call: Call
+    timeout: float
+    priority: int
+    recorded: tuple[str, RecordedKernel] | None  # with its recording's name
+
+
+class Done(Message, frozen=True):
+    id: int
+    result: bytes  # pickled, without its job
+    warnings: tuple[str, ...]
+
+
+class Declined(Message, frozen=True):
+    """The server cannot do this client's work."""
+
+    reason: str
+
+
+FromClient = Submit | Code | Cancel
+FromServer = Done | Declined | Heartbeat
+
+
+def is_own_user(channel: socket.socket) -> bool:
+    credentials = channel.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    return bool(_CREDENTIALS.unpack(credentials)[1] == os.geteuid())
