@@ -9,6 +9,7 @@ os.environ.pop("TLPOOL_TEST_RUN", None)  # each parallel test process has a mark
 from tests.support import loopback, processes  # noqa: F401  (loopback sets Ray's environment first)
 from tlpool import Pool
 from tlpool.core import gpus
+from tlpool.server import running
 
 # A run in the background, or under nohup, ignores these, and so would the programs that tests interrupt.
 for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
@@ -44,7 +45,7 @@ def private_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def no_process_is_left(request):
     yield
-    if request.node.get_closest_marker("slow") and "shared_pool" not in request.fixturenames:
+    if request.node.get_closest_marker("slow") and not {"shared_pool", "server"} & {*request.fixturenames}:
         processes.assert_none_left()
 
 
@@ -54,6 +55,18 @@ def shared_pool(tmp_path_factory):
     with Pool("cpu", tmp_path_factory.mktemp("cache"), workers=1) as pool:
         yield pool
         pool.close(cancel=True)
+    processes.assert_none_left()
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    """A folder for the servers of a file's tests, which are stopped after the last."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TLPOOL_SERVER_DIR", str(folder := tmp_path_factory.mktemp("server")))
+        patch.setenv("TLPOOL_SERVER_IDLE_SECONDS", "120")  # in case this run is killed
+        yield folder
+        for each in running.servers():
+            each.stop()
     processes.assert_none_left()
 
 

@@ -25,6 +25,9 @@ NOT_RUN = {
     "-m bench": "is a benchmark",
     "configs/tune.toml": "needs a GPU",
     "pool.tune(": "needs a GPU",
+    "--watch": "runs until Ctrl-C; test_watch.py runs it",
+    "torchrun": "needs eight GPUs",
+    "tune_my_kernel.py": "needs a GPU",
     "gpus --dump": "needs a GPU",
 }
 FIRST = ["README.md", "sweeps.md", "recordings.md"]  # the other pages use what these make
@@ -133,8 +136,10 @@ def test_the_examples_run(tmp_path):
     path = os.pathsep.join([str(tmp_path / "bin"), str(Path(sys.executable).parent), os.environ["PATH"]])
     chosen = {example.text: example for example in EXAMPLES if not is_excused(example)}.values()
 
+    server = {"TLPOOL_SERVER_DIR": tmp_path / "server", "TLPOOL_SERVER_IDLE_SECONDS": 5}
+
     def run(line):
-        env = commands.environment(PATH=path, TILELANG_CACHE_DIR=tmp_path / "cache")
+        env = commands.environment(PATH=path, TILELANG_CACHE_DIR=tmp_path / "cache", **server)
         done = subprocess.run(line, shell=True, cwd=tmp_path, env=env, capture_output=True, text=True)
         assert done.returncode == 0, f"{line}\n{done.stdout}{done.stderr}"
 

@@ -50,7 +50,7 @@ SIGNATURES = {
 SHARED = "-g --gpu --cache-dir --address -j --workers --timeout"
 FLAGS = {
     "": "--version --install-completion --show-completion",
-    "warm": f"{SHARED} --report --batch --no-batch --placement --wait --replicate",
+    "warm": f"{SHARED} --report --batch --no-batch --placement --wait --replicate -k --watch",
     "tune": f"{SHARED} --report --batch --no-batch --placement --budget --fresh --trial-timeout",
     "run": "-g --gpu --address --timeout --ahead --record --on-miss",
     "server": "",

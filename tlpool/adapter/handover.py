@@ -23,12 +23,22 @@ _turns: ContextVar[threading.Semaphore | None] = ContextVar("turns", default=Non
 
 def install(is_wanted: Callable[[], bool], provide: Callable[[keys.Keyed], None]) -> None:
     upstream.patch("_prepare_compile_execution", functools.partial(_tune_at_once, is_wanted))
+    upstream.patch("AutoTuner.run", functools.partial(_measure_on_arrival, is_wanted))
     upstream.patch("par_compile", functools.partial(_compile_at_once, is_wanted, provide))
 
 
 def turn_to_compile() -> contextlib.AbstractContextManager[object]:
     """What the server does not build is compiled by no more threads at a time than the autotuner chose."""
     return _turns.get() or contextlib.nullcontext()
+
+
+def _measure_on_arrival(is_wanted: Callable[[], bool], stock: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """By default the tuner measures nothing until its last compile ends. A caller's own choice stands."""
+    if is_wanted() and tilelang.is_cache_enabled():
+        signature = inspect.signature(stock)
+        if "use_pipeline" in signature.parameters.keys() - signature.bind(*args, **kwargs).arguments.keys():
+            kwargs["use_pipeline"] = True
+    return stock(*args, **kwargs)
 
 
 def _tune_at_once(is_wanted: Callable[[], bool], stock: Any, /, *args: Any, **kwargs: Any) -> Any:

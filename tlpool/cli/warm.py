@@ -1,5 +1,6 @@
 """`tlpool warm`."""
 
+import contextlib
 import functools
 import time
 from collections.abc import Callable, Sequence
@@ -8,9 +9,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from tlpool.cli import display, options, rehearsal
+from tlpool.cli import display, options, rehearsal, watch
+from tlpool.errors import SetupError
 
 if TYPE_CHECKING:
+    from tlpool.dispatch.executor import JobGroup
     from tlpool.pool import Pool
     from tlpool.process.coverage import Rehearsed
     from tlpool.results import Result
@@ -36,11 +39,19 @@ def warm(
     placement: options.Placement = options.PlacementChoice.DEFAULT,
     wait: options.Wait = 0,
     replicate: options.Replicate = False,
+    patterns: Annotated[
+        list[str] | None,
+        typer.Option("-k", metavar="PATTERN", help="Only jobs with this in their name. May be repeated."),
+    ] = None,
+    is_watching: Annotated[
+        bool, typer.Option("--watch", help="Build again after each save, and show what changed.")
+    ] = False,
 ) -> None:
     """Build every kernel of the sources, or of a program, into TileLang's cache."""
     from tlpool.pool import Pool, uses_server
     from tlpool.reports import files
     from tlpool.results import Report
+    from tlpool.sources import job_groups
 
     started = time.monotonic()
     after = context.meta.get("command")
@@ -49,6 +60,8 @@ def warm(
     ):  # `--` only ended the flags
         sources = [*(sources or ()), *map(Path, context.meta.pop("command"))]
     command = options.command_or_sources(context, sources)
+    if command and (patterns or is_watching):
+        raise SetupError("-k and --watch apply to sources, not to a command.")
     for destination in report or ():
         files.check_destination(destination)
     cluster: dict[str, Any] = {"placement": placement.value, "wait": wait, "replicate": replicate}
@@ -57,24 +70,33 @@ def warm(
         Pool, cache_dir=cache_dir, address=address, workers=workers, batch=batch, server=server, **cluster
     )
     rehearsed: list[Rehearsed] = []
+
+    def read() -> list["JobGroup"]:
+        return job_groups.matching(job_groups.read(sources or (), gpu or ()), patterns or ())
+
+    def finish(result: Report) -> None:
+        display.summary(result)
+        for destination in report or ():
+            files.write(result, destination, rehearsed)
+
+    if is_watching:
+        with contextlib.suppress(KeyboardInterrupt):
+            watch.watch(sources or (), read, open_pool, timeout, finish)
+        raise typer.Exit(130)
     if command:
         results, rehearsed, status = rehearsal.warm(command, gpu or (), open_pool, timeout, workers)
     else:
-        results, status = _warm_sources(sources or (), gpu or (), open_pool, timeout)
-    result = Report(results, time.monotonic() - started)
-    display.summary(result)
-    for destination in report or ():
-        files.write(result, destination, rehearsed)
+        results, status = _warm_sources(read(), open_pool, timeout)
+    finish(Report(results, time.monotonic() - started))
     raise typer.Exit(status)
 
 
 def _warm_sources(
-    sources: Sequence[Path], gpu: Sequence[str], open_pool: Callable[..., "Pool"], timeout: float | None
+    groups: Sequence["JobGroup"], open_pool: Callable[..., "Pool"], timeout: float | None
 ) -> tuple[list["Result"], int]:
     from tlpool.results import Result, Status
-    from tlpool.sources.job_groups import all_well, losses, read
+    from tlpool.sources.job_groups import all_well, losses
 
-    groups = read(sources, gpu)
     jobs = [(job, group.gpu.name) for group in groups for job in group.jobs]
     ended: dict[tuple[int, str], Result] = {}
     status = 0

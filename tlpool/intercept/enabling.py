@@ -1,5 +1,6 @@
 """`tlpool.enable()`, and what it shares with `tlpool run`."""
 
+import atexit
 import contextlib
 import os
 from collections.abc import Iterable, Sequence
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from tlpool.server.ahead import Ahead
 
 _enabled = contextlib.ExitStack()
+atexit.register(_enabled.close)  # while the modules that it needs are still there
 
 
 def enable(
@@ -67,10 +69,10 @@ def checked(
 
 
 def start(live: Live, ahead: Sequence[Path], gpu: str | os.PathLike[str] | None) -> "Ahead | None":
-    """Start the server, and on the sources. Raises SetupError for a bad one."""
-    if live.on_miss != "fail":
-        connection.start_early(live.address)
+    """Start the server, and give it the sources. Raises SetupError for a bad one."""
     if not ahead:
+        if live.on_miss != "fail":
+            connection.start_early(live.address)
         return None
     from tlpool.server.ahead import Ahead
     from tlpool.sources import job_groups

@@ -1,6 +1,7 @@
 """Building kernels that a program may soon ask for. A kernel that a program waits for goes first."""
 
 import concurrent.futures
+import os
 import queue
 import signal
 import threading
@@ -49,7 +50,7 @@ class Ahead:
         """Drop what no program waits for."""
         self._is_cancelled = True
         self.finish()
-        if self._executor:
+        if self._executor and self._executor.pid == os.getpid():  # a fork shares the connection
             self._executor.close(cancel=True)
 
     def _run(self) -> None:

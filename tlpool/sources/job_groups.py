@@ -1,7 +1,9 @@
 """The files that `warm` and `check` take, sweeps and recordings, as jobs by GPU type."""
 
+import glob
 from collections.abc import Sequence
 from dataclasses import replace
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from tlpool import jobs
@@ -9,7 +11,7 @@ from tlpool.core import gpus, recording
 from tlpool.dispatch.calls import check_files
 from tlpool.dispatch.executor import JobGroup
 from tlpool.dispatch.unbuildable import tuner_of
-from tlpool.errors import log
+from tlpool.errors import SetupError, log
 from tlpool.results import Result, Status
 from tlpool.sources import edits, sweep
 
@@ -44,6 +46,23 @@ def read(paths: Sequence[Path], gpu_names: Sequence[str]) -> list[JobGroup]:
             rest = Result(job=_LostRecords(path), gpu=groups[-1].gpu.name, status=Status.FAILED, error=damage)
             groups[-1] = replace(groups[-1], lost=rest)
     return groups
+
+
+def matching(groups: Sequence[JobGroup], patterns: Sequence[str]) -> list[JobGroup]:
+    """The jobs whose names hold any of the patterns, in any case. `*` stands for any text."""
+    if not patterns:
+        return list(groups)
+    # Brackets are in jobs' names, so they stand for themselves.
+    globs = [f"*{'*'.join(map(glob.escape, pattern.lower().split('*')))}*" for pattern in patterns]
+
+    def picked(group: JobGroup) -> list[jobs.Job]:
+        return [job for job in group.jobs if any(fnmatchcase(str(job).lower(), each) for each in globs)]
+
+    kept = [replace(group, jobs=picked(group)) for group in groups]
+    if not any(group.jobs for group in kept):
+        named = " or ".join(map(repr, patterns))
+        raise SetupError(f"No job's name matches -k {named}. The first is named {groups[0].jobs[0]}.")
+    return [group for group in kept if group.jobs or group.lost]
 
 
 def of_recorded(path: Path, kernels: Sequence[recording.RecordedKernel]) -> list[JobGroup]:
