@@ -1,7 +1,8 @@
 """The host step: TileLang's launch stub and the device binary, linked into one library.
 
 Stock TileLang prints the binary as a C array and parses the C++ headers again for every stub. Here
-the assembler includes the bytes, and the headers are precompiled once.
+the assembler includes the bytes, and the headers are precompiled once. The stubs of a sweep differ in
+little but their sizes, so those are read from a table, and one object file serves all.
 """
 
 import re
@@ -15,6 +16,12 @@ PLACEHOLDER = b"\x7fELF tlpool's placeholder for a device binary"
 _SYMBOL = "__tvm_ffi__library_bin"
 _SIZE = struct.Struct("<Q")
 _MATH = "#include <math.h>\n"  # half of a stub's compile time, and few stubs use it
+_CONSTANTS = "tlpool_constants"
+# A string, comment or directive, which stays, or an `int` that is plainly a value. 0 may be a pointer.
+_CONSTANT = re.compile(
+    r"""("(?:[^"\\\n]|\\.)*+"|//[^\n]*|^#[^\n]*)|(== |\(int64_t\)|\(long long\)\()([1-9]\d{0,8})(?=[);])""",
+    re.M,
+)
 _PRELUDE = re.compile(r"(?://[^\n]*\n)*((?:#define TVM_EXPORTS\n|#include [^\n]*\n)+)")
 
 
@@ -33,24 +40,49 @@ class HostBuild(msgspec.Struct, frozen=True):
         flags = [flag for flag in self.flags if flag != "-shared"]
         return [self.compiler, *flags, "-x", "c++-header", str(header), "-o", f"{header}.gch"]
 
-    def link(self, binary: bytes, output: Path, header: Path | None) -> list[str]:
-        """Writes the inputs beside `output`. With no `header`, nothing is left out or sped up.
+    def generalized(self) -> tuple[str, list[int]]:
+        """The stub as it reads its constants from a table, and that table."""
+        constants: list[int] = []
 
-        A stub that needs what the fast command leaves out fails to compile, and never compiles otherwise.
-        """
-        stub, blob = output.with_name("lib0.c"), output.with_name("devc.bin")
+        def lifted(found: re.Match[str]) -> str:
+            if found[1]:
+                return found[1]
+            constants.append(int(found[3]))
+            return f"{found[2]}{_CONSTANTS}[{len(constants) - 1}]"
+
+        declaration = f'extern "C" __attribute__((visibility("hidden"))) const int {_CONSTANTS}[];\n'
+        return declaration + _CONSTANT.sub(lifted, self.stub.replace(_MATH, "\n")), constants
+
+    def compile(self, text: str, header: Path, output: Path) -> list[str]:
+        """A stub that needs what this leaves out fails to compile, and never compiles otherwise."""
+        stub = output.with_name("lib0.c")
+        stub.write_text(text, encoding="utf-8")
+        fast = ["-include", str(header), "-pipe", "-fno-exceptions"]
+        return [self.compiler, *self.flags, *fast, "-c", "-o", str(output), str(stub)]
+
+    def link(self, compiled: Path, constants: list[int], binary: bytes, output: Path) -> list[str]:
+        """Of the generalized stub's object file. Writes the other input beside `output`."""
+        table = f".pushsection .rodata\n.balign 4\n.globl {_CONSTANTS}\n.hidden {_CONSTANTS}\n{_CONSTANTS}:\n"
+        table += "".join(f".4byte {each}\n" for each in constants) + ".popsection\n"
+        data = output.with_name("data.s")
+        data.write_text(f'{table}{self._embedding(binary, output)}.section .note.GNU-stack, "", "progbits"\n')
+        gold = ["-fuse-ld=gold", "-fno-use-linker-plugin"] if shutil.which("ld.gold") else []
+        libraries = ["-nodefaultlibs", "-lc", "-lgcc"]  # libstdc++ is half of the link
+        return [self.compiler, *self.flags, *gold, "-o", str(output), str(compiled), str(data), *libraries]
+
+    def build_plainly(self, binary: bytes, output: Path) -> list[str]:
+        """With TileLang's own flags. Writes the inputs beside `output`."""
+        stub, directives = output.with_name("lib0.c"), self._embedding(binary, output)
+        stub.write_text(f"{self.stub}\n__asm__({_quoted(directives.encode())});\n", encoding="utf-8")
+        return [self.compiler, *self.flags, "-o", str(output), str(stub)]
+
+    def _embedding(self, binary: bytes, output: Path) -> str:
+        blob = output.with_name("devc.bin")
         blob.write_bytes(fill(self.blob, binary))
-        directives = (
+        return (
             f'.pushsection .rodata\n.balign 32\n.globl {_SYMBOL}\n.type {_SYMBOL}, "object"\n{_SYMBOL}:\n'
             f".incbin {_quoted(bytes(blob))}\n.size {_SYMBOL}, .-{_SYMBOL}\n.popsection\n"
         )
-        text = self.stub.replace(_MATH, "\n") if header else self.stub
-        stub.write_text(f"{text}\n__asm__({_quoted(directives.encode())});\n", encoding="utf-8")
-        fast = ["-include", str(header), "-pipe", "-fno-exceptions"] if header else []
-        if header and shutil.which("ld.gold"):
-            fast += ["-fuse-ld=gold", "-fno-use-linker-plugin"]
-        libraries = ["-nodefaultlibs", "-lc", "-lgcc"] if header else []  # libstdc++ is half of the link
-        return [self.compiler, *self.flags, *fast, "-o", str(output), str(stub), *libraries]
 
 
 def blob_of(array_source: str) -> bytes:

@@ -2,12 +2,14 @@
 
 import asyncio
 import contextlib
+import hashlib
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from tlpool.adapter.releases import speedups
 from tlpool.cache import entries, inspection
@@ -52,6 +54,7 @@ class Builder:
         primes = "primed_nvcc" in speedups.on()
         self._batches = Batches(cores, children, scratch, primes, is_resident) if batch else None
         self._binaries: dict[_BinaryKey, _Binary] = {}  # oldest first
+        self._stubs: dict[tuple[Path, bytes], bytes] = {}  # object files, by header and text
         self._compiling: dict[_BinaryKey, _Attempt] = {}
         self._headers: dict[tuple[str, ...], asyncio.Task[Path | None]] = {}
 
@@ -125,9 +128,7 @@ class Builder:
             raise
         finally:
             self._compiling.pop(key).ended.set()
-        self._binaries[key] = binary
-        while sum(len(kept.data) for kept in self._binaries.values()) > REMEMBERED_BYTES:
-            del self._binaries[next(iter(self._binaries))]
+        _remember(self._binaries, key, binary, lambda kept: len(kept.data))
         return binary
 
     def _from_cache(self, path: str, context: BuildContext, roots: Sequence[str]) -> _Binary | None:
@@ -162,11 +163,24 @@ class Builder:
         async with meter.on_core(Stage.FINISH) as slot:
             with self._folder() as folder:
                 library = folder / "library.so"
-                try:
-                    await self._run(stub.link(binary, library, header), folder, slot, "link")
-                except _Refused:
-                    await self._run(stub.link(binary, library, None), folder, slot, "link")
+                if header:
+                    with contextlib.suppress(_Refused):
+                        return await self._link_quickly(stub, binary, header, library, slot)
+                await self._run(stub.build_plainly(binary, library), folder, slot, "link")
                 return library.read_bytes()
+
+    async def _link_quickly(
+        self, stub: host.HostBuild, binary: bytes, header: Path, library: Path, slot: CoreSlot
+    ) -> bytes:
+        text, constants = stub.generalized()
+        key, compiled = (header, hashlib.sha256(text.encode()).digest()), library.with_name("stub.o")
+        if known := self._stubs.get(key):
+            compiled.write_bytes(known)
+        else:
+            await self._run(stub.compile(text, header, compiled), library.parent, slot, "link")
+            _remember(self._stubs, key, compiled.read_bytes(), len)
+        await self._run(stub.link(compiled, constants, binary, library), library.parent, slot, "link")
+        return library.read_bytes()
 
     async def _precompile(self, stub: host.HostBuild) -> Path | None:
         if "host_link" not in speedups.on():
@@ -192,6 +206,12 @@ class Builder:
     def _folder(self) -> Iterator[Path]:
         with tempfile.TemporaryDirectory(dir=self._scratch, ignore_cleanup_errors=True) as folder:
             yield Path(folder)
+
+
+def _remember(kept: dict[Any, Any], key: Any, value: Any, size: Callable[[Any], int]) -> None:
+    kept[key] = value
+    while sum(map(size, kept.values())) > REMEMBERED_BYTES:
+        del kept[next(iter(kept))]
 
 
 class _Refused(TaskFailure):
