@@ -6,6 +6,7 @@ FOLDER on both, since some kernels hold the path of their source.
 """
 
 import argparse
+import importlib.metadata
 import json
 import os
 import re
@@ -13,9 +14,11 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 from xml.etree import ElementTree
 
 from bench.measure import ROOT
@@ -69,6 +72,14 @@ class Runner:
         }
         verdicts.unlink(missing_ok=True)
         self.save(step, measured)
+
+    def with_the_plugin(self) -> None:
+        """The time includes the server's start."""
+        is_installed = importlib.metadata.entry_points(group="pytest11", name="tlpool")
+        load = [] if is_installed else ["-p", "tlpool.intercept.testing.plugin"]
+        with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, TLPOOL_SERVER_DIR=folder):
+            self.on_the_gpu("plugin", "plugin", *load, "--tlpool")
+            subprocess.run([sys.executable, "-m", "tlpool", "server", "stop"], cwd=ROOT, check=True)
 
     def rehearse(self) -> None:
         step = "rehearse" if shutil.which("nvidia-smi") else "rehearse-no-gpu"
@@ -155,7 +166,7 @@ def main() -> None:
             elif step == "warm":
                 runner.on_the_gpu(step, "rehearsed")
             elif step == "plugin" and runner.suite.arguments:
-                runner.on_the_gpu(step, "plugin", "-p", "tlpool.intercept.testing.plugin", "--tlpool")
+                runner.with_the_plugin()
             elif step != "plugin":
                 getattr(runner, step)()
 

@@ -22,6 +22,7 @@ NOT_RUN = {
     "docker build": "needs Docker",
     "pip install": "needs a package index; test_packaging.py installs the wheel",
     "scripts/test": "is this run",
+    "pytest --tlpool": "needs a GPU; test_plugin.py runs it with none",
     "-m bench": "is a benchmark",
     "configs/tune.toml": "needs a GPU",
     "pool.tune(": "needs a GPU",

@@ -1,13 +1,12 @@
 """Progress and summaries: a live bar on a terminal, plain lines elsewhere."""
 
 import contextlib
-import re
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from tlpool.wording import tally
+from tlpool.wording import printable, tally
 
 if TYPE_CHECKING:
     from tlpool.results import Report
@@ -15,12 +14,6 @@ if TYPE_CHECKING:
 _MAX_JOBS_SHOWN = 5
 _MAX_CAUSES_SHOWN = 20
 _MAX_ERROR_LINES = 12
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
-
-
-def printable(text: str) -> str:
-    """Users' text must not steer the terminal."""
-    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def say(*lines: str) -> None:

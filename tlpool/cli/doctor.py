@@ -29,7 +29,7 @@ def doctor(
         rows.append((*node, *versions, self_test, ", ".join(row.gpus) or None))
     display.table(rows)
     for lines, names in found.modes().items():
-        print(display.printable("\n  ".join([f"\nOn {', '.join(names)}:", *lines])))
+        print(printable("\n  ".join([f"\nOn {', '.join(names)}:", *lines])))
     print()
-    print(display.printable("\n".join(found.faults)) or "All is well.")
+    print(printable("\n".join(found.faults)) or "All is well.")
     raise typer.Exit(int(bool(found.faults)))

@@ -1,12 +1,11 @@
 """`tlpool warm -- COMMAND`."""
 
-import tempfile
+import os
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tlpool.cli import coverage, display, record
-from tlpool.errors import SetupError
+from tlpool.errors import SetupError, log
 
 if TYPE_CHECKING:
     from tlpool.pool import Pool
@@ -27,10 +26,10 @@ def warm(
     """Returns a result for each kernel, how far each run got, and the exit status."""
     from concurrent.futures import as_completed
 
-    from tlpool.commands.rehearse import Rehearsal
     from tlpool.core import gpus
     from tlpool.dispatch import unbuildable
     from tlpool.dispatch.job_state import JobFuture
+    from tlpool.intercept.rehearsal import Rehearsal
     from tlpool.pool import executor_of
     from tlpool.sources.job_groups import all_well
 
@@ -39,10 +38,16 @@ def warm(
     runs: list[Rehearsed] = []
     status = 0
     try:
-        with tempfile.TemporaryDirectory(prefix="tlpool-rehearsal-") as folder, open_pool(profiles) as pool:
-            executor, output = executor_of(pool), Path(folder, "rehearsal.tlrec")
-            rehearsal = Rehearsal(command, executor, output, timeout, workers, futures.append)
-            runs.extend(map(rehearsal.run, profiles))
+        with open_pool(profiles) as pool:
+            executor = executor_of(pool)
+            cache = {"TILELANG_CACHE_DIR": os.pathsep.join(map(str, executor.cache.roots))}
+            for profile in profiles:
+                with Rehearsal(command, profile, cache, workers) as rehearsal:
+                    runs.append(
+                        rehearsal.follow(
+                            lambda groups: futures.extend(executor.submit(groups, timeout)), log.warning
+                        )
+                    )
             with display.progress(len(futures)) as show:  # until now the terminal was the program's
                 for result in (future.result() for future in as_completed(futures)):
                     show(result.status, f"{result.status} {result.job} for {result.gpu}")

@@ -55,11 +55,8 @@ def run(
     live = enabling.checked(gpu, address, timeout, on_miss.value)
     building = enabling.start(live, ahead or (), gpu)
 
-    import msgspec
-
     from tlpool.intercept import launch, recorder
     from tlpool.process.session import Notice
-    from tlpool.server.counts import Counts
 
     with (
         recorder.appending(record) if record else contextlib.nullcontext() as file,
@@ -73,6 +70,5 @@ def run(
     for text in (*journal.heard[Notice.MISS], *journal.heard[Notice.FATAL]):
         say(f"stopped the program: {text}")
         launch.exit_as(1 if journal.heard[Notice.MISS] else 2)
-    heard = (msgspec.json.decode(text.partition(" ")[2], type=Counts) for text in journal.heard[Notice.COUNT])
-    say(str(sum(heard, Counts(built_ahead=building.built if building else 0))))
+    say(str(enabling.total(journal, building)))
     launch.exit_as(status)

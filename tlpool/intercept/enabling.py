@@ -3,14 +3,17 @@
 import atexit
 import contextlib
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
+import msgspec
+
 from tlpool.errors import SetupError
 from tlpool.process import limits
-from tlpool.process.session import Live, Session
+from tlpool.process.session import Journal, Live, Notice, Session
 from tlpool.server import connection
+from tlpool.server.counts import Counts
 
 if TYPE_CHECKING:
     from tlpool.server.ahead import Ahead
@@ -33,8 +36,7 @@ def enable(
     The options are those of `tlpool run`. A later call replaces them.
     """
     from tlpool.core import recording
-    from tlpool.intercept import attach, recorder
-    from tlpool.process.import_hook import Finder
+    from tlpool.intercept import recorder
 
     live = checked(gpu, address, timeout, on_miss)
     output = Path(record).absolute() if record else None
@@ -46,9 +48,19 @@ def enable(
     if building:
         _enabled.callback(building.cancel)
     session = Session("", str(output) if output else None, None, recorder.given_settings(), live=live)
-    finder = Finder(("tilelang", "torch", "tvm_ffi") if gpu else ("tilelang",), attach.importing)
-    _enabled.enter_context(session.entered())
-    _enabled.enter_context(attach.joined(session, finder))
+    _enabled.enter_context(served(session))
+
+
+@contextlib.contextmanager
+def served(session: Session) -> Iterator[None]:
+    """This process is in the session, and so are those that it starts."""
+    from tlpool.intercept import attach
+    from tlpool.process.import_hook import Finder
+
+    has_profile = session.live and session.live.gpu
+    finder = Finder(("tilelang", "torch", "tvm_ffi") if has_profile else ("tilelang",), attach.importing)
+    with session.entered(), attach.joined(session, finder):
+        yield
 
 
 def checked(
@@ -82,3 +94,9 @@ def start(live: Live, ahead: Sequence[Path], gpu: str | os.PathLike[str] | None)
     building.add(groups)
     building.finish()
     return building
+
+
+def total(journal: Journal, building: "Ahead | None") -> Counts:
+    """Of all the session's processes, as far as the journal has been read."""
+    heard = (msgspec.json.decode(text.partition(" ")[2], type=Counts) for text in journal.heard[Notice.COUNT])
+    return sum(heard, Counts(built_ahead=building.built if building else 0))

@@ -7,7 +7,7 @@ import signal
 import subprocess
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import psutil
 
@@ -47,10 +47,12 @@ def run(command: Sequence[str], env: Mapping[str, str], journal: Journal, warn: 
 
 
 def start(
-    command: Sequence[str], env: Mapping[str, str], prepare: Callable[[], None]
+    command: Sequence[str], env: Mapping[str, str], prepare: Callable[[], None], **streams: Any
 ) -> subprocess.Popen[bytes]:
     try:
-        return subprocess.Popen(command, env={**os.environ, **env}, close_fds=False, preexec_fn=prepare)
+        return subprocess.Popen(
+            command, env={**os.environ, **env}, close_fds=False, preexec_fn=prepare, **streams
+        )
     except OSError as error:
         hint = f" Write `-- python {command[0]}`." if command[0].lower().endswith(".py") else ""
         raise SetupError(f"The command {command[0]} cannot be run: {error.strerror}.{hint}") from None
