@@ -3,6 +3,7 @@
 import typer
 
 from tlpool.cli import options
+from tlpool.wording import printable
 
 
 def doctor(
