@@ -5,6 +5,7 @@
 
 import json
 import os
+import re
 import subprocess
 import time
 import zlib
@@ -12,7 +13,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from bench.measure import ROOT
-from tlpool.core import recording
+from tlpool.cache import notes
+from tlpool.cache.store import Cache
 
 PROGRAMS = ("vllm_kernels", "vllm_engine", "sglang_kernels", "sglang_engine")
 _FOLDER = Path(__file__).with_name("programs")
@@ -23,6 +25,7 @@ _OFFLINE = {
     "VLLM_HOST_IP": "127.0.0.1",
     "SGLANG_HOST_IP": "127.0.0.1",
 }
+_PROGRESS = re.compile(r"^reached:|ran to the end|^[\w.]+Error: ")
 _ONLY_LOOPBACK = ("unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh")
 
 
@@ -50,23 +53,20 @@ def _rehearse(folder: Path, environment: Path, program: Path) -> None:
             status = subprocess.call(command, cwd=folder, env=settings, stdout=log, stderr=log)
         print(f"  {name}: status {status} in {time.monotonic() - start:.0f} s")
         lines = (folder / f"{name}.log").read_text().splitlines()
-        for line in dict.fromkeys([*(line for line in lines if line.startswith("reached:")), *lines[-3:]]):
+        for line in dict.fromkeys([*filter(_PROGRESS.search, lines), *lines[-1:]]):
             print(f"    {line}")
 
-    output = folder / "kernels.tlrec"
-    step("record", "-m", "tlpool", "record", "-g", "H100", "-o", output, "--", "python", program)
-    if not output.exists():
-        return
-    step("warm", "-m", "tlpool", "warm", output)
-    step("check", "-m", "tlpool", "check", "-g", "H100", "--", "python", program)
-    (folder / "calls.json").write_text(json.dumps(_calls(output)))
-    step("stock", _FOLDER / "stock_load.py", folder / "calls.json")
+    step("warm", "-m", "tlpool", "warm", "-g", "H100", "--", "python", program)
+    if calls := _calls(folder / "cache"):
+        step("check", "-m", "tlpool", "check", "-g", "H100", "--", "python", program)
+        (folder / "calls.json").write_text(json.dumps(calls))
+        step("stock", _FOLDER / "stock_load.py", folder / "calls.json")
 
 
-def _calls(output: Path) -> list[tuple[str, dict]]:
+def _calls(cache: Path) -> list[tuple[str, dict]]:
     """Each kernel's TIR, and the other arguments of its `tilelang.compile`."""
     options = ("out_idx", "pass_configs", "compile_flags")
-    requests = [kernel.request for kernel in recording.read(output)]
+    requests = [note.request for note in notes.read_all(Cache([cache]))]
     return [
         (zlib.decompress(request.tir).decode(), {name: getattr(request, name) for name in options})
         for request in requests

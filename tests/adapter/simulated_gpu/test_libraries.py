@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import commands
+from tests.support import commands, targets
 from tlpool.core import gpus
 from tlpool.process.session import Journal, Notice, Session
 
@@ -27,7 +27,9 @@ def simulate(tmp_path, monkeypatch):
     def run(code, gpu="H100"):
         (tmp_path / "program.py").write_text("import json\n" + textwrap.dedent(code))
         (tmp_path / "journal").write_text("")
-        session = Session(str(tmp_path / "journal"), str(tmp_path / "out.tlrec"), gpus.resolve(gpu))
+        session = Session(
+            str(tmp_path / "journal"), str(tmp_path / "out.tlrec"), gpus.resolve(gpu), is_rehearsal=True
+        )
         with session.entered():
             done = subprocess.run(
                 [sys.executable, "program.py"], cwd=tmp_path, capture_output=True, text=True, timeout=300
@@ -68,6 +70,7 @@ def test_each_way_of_asking_is_answered_from_the_profile(simulate):
                 active.utils.get_device_properties(0)["multiprocessor_count"],
             ],
             "NVML": [pynvml.nvmlDeviceGetName(card), *pynvml.nvmlDeviceGetCudaComputeCapability(card)],
+            "driver": driver.cuDriverGetVersion()[1] == runtime.cudaDriverGetVersion()[1] >= 12000,
             "memory": [pynvml.nvmlDeviceGetMemoryInfo(card, v).total for v in (None, pynvml.nvmlMemory_v2)],
             "Triton": [active.get_current_target().arch, str(active.get_active_torch_device())],
             "smi": [subprocess.check_output(smi.split(), text=True), shell(smi + " | cut -c8-")],
@@ -77,6 +80,7 @@ def test_each_way_of_asking_is_answered_from_the_profile(simulate):
     assert answers == {
         "SMs": [148] * 5,
         "NVML": ["NVIDIA B200", 10, 0],
+        "driver": True,
         "memory": [191502876672] * 2,
         "Triton": [100, "cuda:0"],
         "smi": ["NVIDIA B200, 10.0\n", "B200, 10.0"],
@@ -199,3 +203,57 @@ def test_two_ranks_meet_with_the_nccl_backend(simulate):
         """)
     assert seen == ["nccl", [0, 1], [True, False, False], [3, 4]]
     assert refusals == []
+
+
+@targets.with_cutedsl()
+def test_cutedsl_compiles_nothing_and_its_kernels_do_nothing(simulate, tmp_path):
+    seen, refusals = simulate("""
+        import torch, cutlass.cute as cute
+        from cutlass.cute.runtime import from_dlpack
+
+        @cute.jit
+        def launch(first, second):
+            raise AssertionError("it was compiled")
+
+        given = [torch.tensor([3141.0, 5926], device="cuda") for _ in range(3)]
+        converted = from_dlpack(given[0]).mark_layout_dynamic()
+        compiled = cute.compile(launch, converted, given[1])
+        compiled(converted, given[1])
+        compiled.export_to_c("kernel.o", function_name="launch")
+        print(json.dumps([tensor.tolist() == [3141, 5926] for tensor in given]))
+        """)
+    assert (seen, refusals) == ([False, False, True], [])
+    assert not (tmp_path / "kernel.o").exists()
+
+
+def test_an_operator_with_no_meta_kernel_gives_unknown_results(simulate):
+    seen, _ = simulate("""
+        import torch
+        library = torch.library.Library("native", "DEF")
+        library.define("relayout(Tensor(a) x) -> Tensor(a)")
+        library.define("into(Tensor x, Tensor(a!) out) -> (Tensor(a!), Tensor)")
+        library.define("sparse_prefill_fwd(Tensor q, int d_v) -> Tensor[]")
+        library.define("several(Tensor x) -> Tensor[]")
+        ops, x, out = torch.ops.native, torch.full((2, 4, 6), 7.0, device="cuda"), torch.ones(3).cuda() * 7
+        results = [x, ops.relayout(x), *ops.into(x, out), *ops.sparse_prefill_fwd(x, 5)]
+        seen = [[*each.shape, each.is_cuda, each.flatten()[0].item() == 7] for each in results]
+        try:
+            ops.several(x)
+        except NotImplementedError:
+            print(json.dumps(seen))
+        """)
+    unknown = [[2, 4, 6], [3], [2, 4, 6], [2, 4, 5], [2, 4], [2, 4]]
+    assert seen == [[2, 4, 6, True, True], *([*shape, True, False] for shape in unknown)]
+
+
+def test_a_graph_in_a_memory_pool_holds_only_what_the_program_keeps(simulate):
+    seen, refusals = simulate("""
+        import torch
+        graph = torch.cuda.CUDAGraph()
+        with torch.inference_mode(), torch.cuda.use_mem_pool(torch.cuda.MemPool()), torch.cuda.graph(graph):
+            x = torch.ones(1).to("cuda", torch.int8).expand(1 << 30)
+            for _ in range(10):
+                x = x + 1
+        print(json.dumps([str(x.device), torch.cuda.memory_allocated() >> 30]))
+        """)
+    assert (seen, refusals) == (["cuda:0", 1], [])

@@ -5,6 +5,7 @@ Call these functions only while torch's function modes are off.
 
 import contextlib
 import threading
+import weakref
 from typing import Any
 
 import torch
@@ -37,7 +38,7 @@ class Allocation:
     def write(self, held: StorageContents | None) -> None:
         self.contents, self.guess = held, None
         if state.captured is not None:
-            state.captured.append(self)
+            state.captured.add(self)
 
     def __del__(self) -> None:
         with contextlib.suppress(AttributeError):  # at exit the module is gone
@@ -48,7 +49,7 @@ class _ThreadState(threading.local):
     current = torch.device("cuda", 0)
     target: Any = None  # where the call that is under way puts its results
     generator: Any = None  # the one that it was given
-    captured: list[Allocation] | None = None  # what a CUDA graph's capture has written so far
+    captured: weakref.WeakSet[Allocation] | None = None  # what a CUDA graph's capture has written so far
 
 
 state = _ThreadState()

@@ -9,13 +9,22 @@ import torch
 from torch.utils import _python_dispatch
 from torch.utils._pytree import tree_leaves, tree_map
 
-from tlpool.adapter.simulated_gpu import contents, data_dependent, generators, guesses, memory, shapes
+from tlpool.adapter.simulated_gpu import (
+    contents,
+    data_dependent,
+    generators,
+    guesses,
+    memory,
+    native_ops,
+    shapes,
+)
 from tlpool.adapter.simulated_gpu.contents import Operation, StorageContents, TensorView
 from tlpool.adapter.simulated_gpu.memory import Allocation
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _OVERWRITING = ("copy_", "fill_", "zero_", "uniform_", "normal_", "random_", "bernoulli_", "exponential_")
 _PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1, "_int_mm": 0, "_scaled_mm": 0}  # the left operand
+_UNMARKED_VIEWS = ("_unsafe_view", "set_", "resize_")
 _TINY = 4096
 
 # The Python function that does an operator's work on a GPU, by the operator's name.
@@ -39,14 +48,15 @@ class _Traits(NamedTuple):
 def _traits(op: Any) -> _Traits:
     name, schema, tags = op.overloadpacket.__name__, op._schema, set(op.tags)
     written = [each for each in schema.arguments if each.alias_info and each.alias_info.is_write]
+    is_torchs = op.namespace in ("aten", "prims")
     return _Traits(
         name,
         [each.name for each in schema.arguments],
         [each.name for each in written],
         [each.name for each in written if each.is_out or name in _OVERWRITING],
-        op.namespace in ("aten", "prims"),
+        is_torchs,
         torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _COMPOSITE),
-        op.is_view or torch.Tag.inplace_view in tags or name in ("_unsafe_view", "set_", "resize_"),
+        is_torchs and (op.is_view or torch.Tag.inplace_view in tags or name in _UNMARKED_VIEWS),
         torch.Tag.nondeterministic_seeded in tags and "attention" not in name,
         bool(tags & {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}) and name != "index",
         name.endswith("_like") or name.startswith("new_"),
@@ -69,7 +79,8 @@ class Operators(_python_dispatch.TorchDispatchMode):  # type: ignore[misc]
         traits = _traits(op)
         with torch._C.DisableTorchFunction():
             tensors = list(tensors_in((*args, *kwargs.values())))
-            is_simulated = any(each.is_meta for each in tensors) or kwargs.get("device") == memory.META
+            device = args[1] if op is torch.ops.aten.to.device else kwargs.get("device")  # in inference mode
+            is_simulated = any(each.is_meta for each in tensors) or device == memory.META
             if is_simulated and op.name() not in bodies:
                 return _run(op, traits, args, kwargs, tensors)
         return (bodies[op.name()] if is_simulated else op)(*args, **kwargs)
@@ -132,9 +143,10 @@ def _run(op: Any, traits: _Traits, args: Any, kwargs: dict[str, Any], tensors: l
     except NotImplementedError:  # it has no meta kernel
         if traits.is_torchs and not written and all(x.numel() <= contents.MAX_ELEMENTS for x in tensors):
             return data_dependent.run(op, args, kwargs, device)
-        if op._schema.returns:
+        if traits.is_torchs and op._schema.returns:
             raise
-        result = None
+        if (result := native_ops.results(op, named, tensors[0])) is NotImplemented:
+            raise
     if device != memory.META:
         _fill(op, traits, named, (args, kwargs), written, result, device)
     return result

@@ -4,7 +4,8 @@ import collections
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import torch
@@ -73,7 +74,7 @@ class SimulatedGraph:
     """The captured code runs once, like any other. A replay makes what it wrote unknown."""
 
     def __init__(self, *_: Any, **__: Any) -> None:
-        self._written: list[Allocation] = []
+        self._written = weakref.WeakSet[Allocation]()  # what the capture has freed must not count as in use
 
     enable_debug_mode = debug_dump = register_generator_state = instantiate = _nothing
 
@@ -103,6 +104,14 @@ class SimulatedCapture:
 
     def __exit__(self, *_: object) -> None:
         self.cuda_graph.capture_end()
+
+
+class SimulatedMemoryPool:
+    def __init__(self, *_: Any, **__: Any) -> None:
+        self.id = 0, next(_handles)
+
+    def snapshot(self, *_: Any, **__: Any) -> list[Any]:
+        return []
 
 
 class CurrentDevice:
@@ -144,6 +153,8 @@ def install(profile: Profile) -> None:
         "CUDAGraph": SimulatedGraph,
         "graph": SimulatedCapture,
         "graph_pool_handle": lambda: (0, next(_handles)),
+        "MemPool": SimulatedMemoryPool,
+        "use_mem_pool": _use_pool,
         "make_graphed_callables": lambda callables, *_, **__: callables,
         "is_current_stream_capturing": _default_stream.is_capturing,
         "stream": lambda stream: stream or contextlib.nullcontext(),
@@ -181,6 +192,11 @@ def install(profile: Profile) -> None:
     vars(torch.cuda.nvtx).update(
         dict.fromkeys(["range_push", "range_pop", "range_start", "range_end", "mark"], _nothing)
     )
+
+
+@contextlib.contextmanager
+def _use_pool(pool: Any, device: Any = None) -> Iterator[None]:
+    yield
 
 
 def _set_device(device: Any) -> None:

@@ -5,8 +5,10 @@ from tlpool.adapter.simulated_gpu.libraries import (
     c_libraries,
     cuda_api,
     cuda_bindings,
+    cute_kernels,
     distributed,
     ffi_kernels,
+    host_functions,
     missing_driver,
     nvidia_smi,
     nvml,
@@ -38,5 +40,7 @@ def install(profile: Profile) -> None:
     if profile.kind == "cuda":
         c_libraries.install([nvml.library(profile), cuda_api.driver(profile), cuda_api.runtime(profile)])
         cuda_bindings.install(profile)
+        cute_kernels.install()
         missing_driver.install()
+        host_functions.install()
         nvidia_smi.install(profile)

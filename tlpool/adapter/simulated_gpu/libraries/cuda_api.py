@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from tlpool.adapter.simulated_gpu import device
+from tlpool.adapter.simulated_gpu import device, invented
 from tlpool.adapter.simulated_gpu.libraries import card
 from tlpool.adapter.simulated_gpu.libraries.c_libraries import (
     CLibrary,
@@ -16,6 +16,7 @@ from tlpool.adapter.simulated_gpu.libraries.c_libraries import (
 from tlpool.core.gpus import Profile
 
 _NOT_SUPPORTED = 801  # in both
+_error = text_function("operation not supported by a simulated GPU")
 # Calls that succeed and return nothing else.
 DRIVER_COMMANDS = ("cuInit", "cuCtxSynchronize", "cuStreamSynchronize", "cuProfilerStart", "cuProfilerStop")
 RUNTIME_COMMANDS = (
@@ -41,9 +42,11 @@ def driver(profile: Profile) -> CLibrary:
 
     functions: dict[str, Callable[..., int | None]] = {
         **dict.fromkeys(DRIVER_COMMANDS, lambda: None),
+        **dict.fromkeys(("cuGetErrorString", "cuGetErrorName"), lambda status, out: put_sizes(out, _error())),
         "cuDriverGetVersion": lambda out: put_int(out, card.cuda_version()),
         "cuDeviceGetCount": lambda out: put_int(out, card.COUNT),
         "cuDeviceGet": lambda out, index: put_int(out, as_int(index)),
+        "cuCtxGetCurrent": _no_context,
         "cuCtxGetDevice": lambda out: put_int(out, 0),
         "cuDeviceGetName": lambda out, room: put_text(out, room, figure(profile, "name")),
         "cuDeviceGetAttribute": lambda out, number: put_int(out, device.attribute(profile, as_int(number))),
@@ -57,7 +60,7 @@ def driver(profile: Profile) -> CLibrary:
 def runtime(profile: Profile) -> CLibrary:
     functions: dict[str, Callable[..., int | None]] = {
         **dict.fromkeys(RUNTIME_COMMANDS, lambda: None),
-        "cudaGetErrorString": text_function("operation not supported by a simulated GPU"),
+        "cudaGetErrorString": _error,
         "cudaGetErrorName": text_function("cudaErrorNotSupported"),
         "cudaDriverGetVersion": lambda out: put_int(out, card.cuda_version()),
         "cudaRuntimeGetVersion": lambda out: put_int(out, card.cuda_version()),
@@ -68,6 +71,12 @@ def runtime(profile: Profile) -> CLibrary:
     }
     # torch loads the runtime by ctypes so that its own libraries can link to it.
     return CLibrary("libcudart", "cuda", functions, _NOT_SUPPORTED, is_driver=False)
+
+
+def _no_context() -> int:
+    """Programs ask this first when they try whether the driver can map memory, and then use torch's."""
+    invented.note("the driver's features")
+    return _NOT_SUPPORTED
 
 
 def _memory(profile: Profile) -> Callable[[int, int], None]:

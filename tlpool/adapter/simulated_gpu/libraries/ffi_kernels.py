@@ -2,12 +2,11 @@
 
 import functools
 import sys
-from collections.abc import Callable
 from typing import Any
 
 from torch.utils._pytree import tree_leaves
 
-from tlpool.adapter.simulated_gpu import imports, tensors
+from tlpool.adapter.simulated_gpu import imports, invented, tensors
 from tlpool.adapter.simulated_gpu.libraries import missing_driver
 
 # Each of these runs nvcc, often for minutes, and returns a module of kernels.
@@ -17,11 +16,18 @@ _BUILDERS = {
 }
 
 
-class _UnbuiltModule:
-    def __getattr__(self, name: str) -> Callable[..., None]:
+class _UnbuiltModule(int):
+    """It also stands for what its host functions return, which is a size or an object with more functions."""
+
+    def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
-        return lambda *args, **kwargs: tensors.launched((args, kwargs))
+
+        def host_function(*_: Any, **__: Any) -> _UnbuiltModule:
+            invented.note("a result of a library that was not built")
+            return self
+
+        return _unless_simulated(host_function)
 
     __getitem__ = get_function = __getattr__
 
@@ -46,6 +52,7 @@ class _LoadedModule:
 
 def install() -> None:
     imports.after_import("tvm_ffi", _wrap_loader)
+    imports.after_import("flashinfer.autotuner", _stop_tuning)
     for module, (owner, name) in _BUILDERS.items():
         imports.after_import(module, functools.partial(_skip_builder, owner, name))
 
@@ -67,14 +74,20 @@ def _wrap_loader(tvm_ffi: Any) -> None:
 def _skip_builder(owner: str | None, name: str, module: Any) -> None:
     holder = getattr(module, owner, None) if owner else module
     if hasattr(holder, name):
-        setattr(holder, name, lambda *_, **__: _UnbuiltModule())
+        setattr(holder, name, lambda *_, **__: _UnbuiltModule(invented.INTEGER))
+
+
+def _stop_tuning(autotuner: Any) -> None:
+    """Servers have FlashInfer time its kernels at their start, and keep the winners for the next one."""
+    autotuner.AutoTuner.is_tuning_mode = property(lambda _: False, lambda *_: None)
+    autotuner.AutoTuner.save_configs = lambda *_, **__: None
 
 
 def _unless_simulated(function: Any) -> Any:
     def call(*args: Any, **kwargs: Any) -> Any:
-        if not any(map(tensors.is_simulated, tree_leaves(args))):
+        if not any(map(tensors.is_simulated, tree_leaves((args, kwargs)))):
             return function(*args, **kwargs)
-        tensors.launched(args)
+        tensors.launched((args, kwargs))
         return None
 
     return call if callable(function) else function
