@@ -8,6 +8,7 @@ import traceback
 
 import numpy as np
 import torch
+from torch.utils.checkpoint import checkpoint
 
 facts = {}
 
@@ -84,6 +85,23 @@ def writes_through_views():
 
 
 @fact
+def outputs_that_are_inputs_or_empty():
+    x = torch.tensor([3, 1, 2], device="cuda")
+    torch.cumsum(x, 0, out=x)
+    x.copy_(x)
+    x[1:1] = 9
+    return x.tolist()
+
+
+@fact
+def other_indices():
+    x = torch.arange(6, device="cuda").view(2, 3)
+    found = [torch.arange(9)[: x[1, 0]], x[list(np.array([1, 0]))], x[(0, 1), (1, 2)], x[:, [[0], [2]]]]
+    found += [x.new([7, 8]), x.new(1, 2).fill_(4), torch.vmap(lambda row: row * 2)(x)]
+    return [[described(each), each.tolist()] for each in found]
+
+
+@fact
 def long_loop():
     counts = torch.zeros(8, device="cuda", dtype=torch.int32)
     for step in range(500):
@@ -122,6 +140,26 @@ def training():
     loss.sum().backward()
     optimizer.step()
     return [described(y), described(loss), [described(each.grad) for each in model.parameters()]]
+
+
+@fact
+def checkpointed_attention():
+    attention = torch.nn.MultiheadAttention(8, 2).cuda()
+    x = torch.randn(4, 2, 8, device="cuda", requires_grad=True)
+    with torch.autocast("cuda", torch.bfloat16):
+        y = checkpoint(lambda x: attention(x, x, x)[0], x, use_reentrant=False)
+        loss = y.square()
+    loss.sum().backward()
+    heads = torch.randn(2, 8, 4, 16, device="cuda", dtype=torch.half).transpose(1, 2)
+    fused = torch.nn.functional.scaled_dot_product_attention(heads, heads, heads)
+    return [described(y), described(loss), described(x.grad), fused.stride()]
+
+
+@fact
+def loading_a_large_data_set():
+    images = torch.utils.data.TensorDataset(torch.zeros(1 << 17, 1024))
+    loader = torch.utils.data.DataLoader(images, 2, num_workers=1, multiprocessing_context="fork", timeout=60)
+    return described(next(iter(loader))[0].cuda().share_memory_())
 
 
 @fact

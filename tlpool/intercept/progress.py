@@ -11,6 +11,7 @@ import traceback
 from typing import Any, NoReturn
 
 from tlpool.adapter.simulated_gpu import invented
+from tlpool.adapter.simulated_gpu.frames import is_the_programs
 from tlpool.intercept import policies
 from tlpool.intercept.boot import assertions
 from tlpool.process import coverage
@@ -21,6 +22,8 @@ from tlpool.results import headline
 _MAX_CAUSE = 200
 
 runs_tests = False  # then the tests are counted, and the exit status says no more than they do
+test: str | None = None  # the one that is running
+expected_assertions = 0  # open `pytest.raises` blocks that wait for one
 _exits: list[tuple[SystemExit, Site]] = []
 
 
@@ -32,7 +35,7 @@ def cause_of(error: BaseException) -> Site:
     """At the innermost line that is not in torch or the like."""
     frames = list(traceback.walk_tb(error.__traceback__))
     text = f"{type(error).__name__}: {headline(str(error).strip())}"[:_MAX_CAUSE].removesuffix(": ")
-    for frame, line in reversed([each for each in frames if invented.is_the_programs(each[0])] or frames):
+    for frame, line in reversed([each for each in frames if is_the_programs(each[0])] or frames):
         return Site(text, frame.f_code.co_filename, line)
     return Site(text)
 
@@ -55,6 +58,8 @@ def _tell_invented(what: str, file: str, line: int) -> None:
 
 
 def _goes_on() -> bool:
+    if expected_assertions:
+        return False
     if invented.count and (error := sys.exception()):
         site = cause_of(error)
         _tell_invented("an assertion, which failed and was passed over", site.file, site.line)
@@ -74,16 +79,20 @@ def _at_exit() -> None:
 
 
 def _watch_errors() -> None:
-    stock_hook, stock_thread_hook = sys.excepthook, threading.excepthook
+    stock_hook, make_thread_hook = sys.excepthook, vars(threading)["_make_invoke_excepthook"]
 
     def hook(kind: Any, error: BaseException, trace: Any) -> None:
         _tell_process("stopped", cause_of(error))
         stock_hook(kind, error, trace)
 
-    def thread_hook(args: Any) -> None:
-        if isinstance(args.exc_value, Exception):
-            _tell_process("stopped", cause_of(args.exc_value))
-        stock_thread_hook(args)
+    def thread_hook(stock: Any, thread: threading.Thread) -> None:
+        """pytest replaces `threading.excepthook`, and only warns."""
+        if isinstance(error := sys.exc_info()[1], Exception):
+            if test:
+                tell("test", test, "stopped", cause_of(error))
+            else:
+                _tell_process("stopped", cause_of(error))
+        stock(thread)
 
     def leave(status: Any = None, /) -> NoReturn:
         error, frame = SystemExit(status), sys._getframe(1)
@@ -91,7 +100,8 @@ def _watch_errors() -> None:
         _exits[:] = [(error, site)] if status else []
         raise error
 
-    sys.excepthook, threading.excepthook, sys.exit = hook, thread_hook, leave
+    sys.excepthook, sys.exit = hook, leave
+    vars(threading)["_make_invoke_excepthook"] = lambda: functools.partial(thread_hook, make_thread_hook())
 
 
 def _watch_children() -> None:

@@ -18,6 +18,8 @@ GOING_ON = [
     "is_bad = x < 5\nif is_bad: pytest.fail('bad')",
     "while x > 0: pass",
     "while True:\n if x > 5: break",
+    "def done(): return True if x > 5 else False\nwhile not done(): pass",
+    "for _ in iter(int, 1):\n if x > 5: break",
 ]
 
 
@@ -44,3 +46,8 @@ def test_invented_values_print_hash_and_pickle_as_plain_ones():
     values = invented.number([True, 1, 0.5])
     assert repr(values) == "[True, 1, 0.5]" and list(map(hash, values)) == [1, 1, hash(0.5)]
     assert list(map(type, pickle.loads(pickle.dumps(values)))) == [bool, int, float]
+
+
+def test_a_check_for_nan_does_not_end_a_for_loop():
+    is_nan = invented.number(False)
+    assert not [step for step in range(100) if is_nan]

@@ -5,11 +5,15 @@ import functools
 import math
 import re
 import sys
+import traceback
 from collections import Counter
 from types import CodeType, FrameType
 
+from tlpool.adapter.simulated_gpu import frames
+
 # Every so often the other side is taken, which ends any loop that waits for a value.
 _TURNS = 16
+_TURNS_WITHOUT_WHILE = 1024  # a `for` seldom waits, and its checks for NaN must not end it
 _LOOK_AHEAD = 400
 _ENDS_THE_PROGRAM = re.compile(r"_?exit|abort|x?fail|skip")
 _CONDITIONAL = re.compile(r"(?:POP_)?JUMP_\w*IF_(TRUE|FALSE)\w*")
@@ -27,11 +31,22 @@ def choose(frame: FrameType, likely: bool) -> bool:
     if if_true != if_false:
         return if_true > if_false
     _taken[site] += 1
-    return likely != (_taken[site] % _TURNS == 0)
+    if _taken[site] % _TURNS:
+        return likely
+    callers = [each for each, _ in traceback.walk_stack(frame) if frames.is_the_programs(each)]
+    is_waiting = any(_is_in_while(each.f_code, each.f_lasti) for each in (frame, *callers))
+    return likely != (is_waiting or _taken[site] % _TURNS_WITHOUT_WHILE == 0)
 
 
 def start_afresh() -> None:
     _taken.clear()
+
+
+@functools.lru_cache(1024)
+def _is_in_while(code: CodeType, offset: int) -> bool:
+    listed = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+    loops = [x.argval for x in listed if "BACKWARD" in x.opname and x.argval <= offset <= x.offset]
+    return any(next(x for x in listed if x.offset >= start).opname != "FOR_ITER" for start in loops)
 
 
 @functools.lru_cache(1024)

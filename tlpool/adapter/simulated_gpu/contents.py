@@ -79,6 +79,8 @@ class TensorView:
 
     @classmethod
     def of(cls, tensor: Any, contents: StorageContents) -> "TensorView":
+        if tensor.is_conj() or tensor.is_neg():  # its values are not those in its memory
+            raise LookupError
         return cls(contents, tensor.dtype, tuple(tensor.shape), tensor.stride(), tensor.storage_offset())
 
     def on(self, storage: Any) -> Any:

@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_map_only
 from tlpool.adapter.simulated_gpu import contents, invented, memory
 
 _aten = torch.ops.aten
+_TALLIES = (_aten.bincount.default, _aten.repeat_interleave.Tensor, _aten._unique2.default)
 
 
 def on_the_cpu(op: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, bool]:
@@ -35,8 +36,30 @@ def run(op: Any, args: Any, kwargs: dict[str, Any], device: Any) -> Any:
     if op in (_aten.equal.default, _aten.allclose.default) and any(memory.known(x) is None for x in args[:2]):
         invented.note("a comparison of tensors")
         return True
+    if op in _TALLIES and memory.known(args[0]) is None and args[0].numel() > 1:
+        return _tally_of_unknown(op, args, kwargs, device)
     result, is_invented = on_the_cpu(op, args, kwargs)
     return tree_map_only(torch.Tensor, lambda real: upload(real, device, not is_invented), result)
+
+
+def _tally_of_unknown(op: Any, args: Any, kwargs: dict[str, Any], device: Any) -> Any:
+    """Invented elements are all alike, so the first gives the shapes at no cost."""
+
+    def first(tensor: Any) -> Any:
+        return memory.read(tensor)[0].as_strided([1], [1])
+
+    def unknown(like: Any, shape: Any) -> Any:
+        made = torch.empty(shape, dtype=like.dtype, device="meta")
+        memory.mark(made.untyped_storage(), device)
+        return made
+
+    result = op(*tree_map_only(torch.Tensor, first, args), **kwargs)
+    if op is _aten.bincount.default:
+        return unknown(result, result.shape)
+    if op is _aten.repeat_interleave.Tensor:
+        return unknown(result, result.numel() * args[0].numel())
+    values, inverse, counts = result
+    return tuple(map(unknown, result, (values.shape, args[0].shape if inverse.numel() else 0, counts.shape)))
 
 
 def upload(real: Any, device: Any, is_known: bool) -> Any:

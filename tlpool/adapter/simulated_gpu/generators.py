@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tlpool.adapter.simulated_gpu import memory, philox
+from tlpool.adapter.simulated_gpu import invented, memory, philox
 from tlpool.core.gpus import Profile
 
 _StockGenerator: Any = torch.Generator
@@ -108,6 +108,8 @@ def replacement(op: Any, named: dict[str, Any], result: Any, device: Any) -> tup
     """Advance the generator past a random operation. Returns what computes it, and whether exactly."""
     generator = memory.state.generator or default
     values = _values(op.overloadpacket.__name__, named, result, generator) if device.type == "cuda" else None
+    if device.type == "cpu":  # its generator would have gone on, which takes as long as drawing
+        invented.note("the CPU's random numbers from here until the next seed")
     if values is None:
         generator.is_exact &= device.type != "cuda"
         return _on_the_cpu(op, generator.draw(device.type == "cuda")), False

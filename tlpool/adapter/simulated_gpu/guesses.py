@@ -21,7 +21,7 @@ _ON_GUESSES: dict[str, Callable[..., Any]] = {
 def of_result(name: str, args: Sequence[Any]) -> bool | None:
     """None for the usual invented value."""
     name = name.removesuffix("_")
-    if name in ("isnan", "isinf"):
+    if name in ("isnan", "isinf", "_amp_foreach_non_finite_check_and_unscale"):  # GradScaler would skip steps
         return False
     if name in _COMPARISONS:
         left = memory.guess(args[0])

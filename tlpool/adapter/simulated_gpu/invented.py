@@ -3,24 +3,13 @@
 import operator
 import sys
 from collections.abc import Callable
-from types import FrameType
 from typing import Any
 
-from tlpool.adapter.simulated_gpu import branches
+from tlpool.adapter.simulated_gpu import branches, frames
 
 # 1 is a valid size, count and index. A tiny float passes for an error, and can be divided by.
 INTEGER = 1
 FLOAT = 1e-12
-_PASSED_THROUGH = (
-    "tlpool",
-    "torch",
-    "tilelang",
-    "triton",
-    "numpy",
-    "_pytest",
-    "pluggy",
-    *sys.stdlib_module_names,
-)
 
 count = 0  # in this test, or else in this process
 on_invented: Callable[[str, str, int], None] = lambda what, file, line: None  # noqa: E731
@@ -31,7 +20,7 @@ def note(what: str) -> None:
     global count
     count += 1
     frame = sys._getframe()
-    while frame.f_back and not is_the_programs(frame):
+    while frame.f_back and not frames.is_the_programs(frame):
         frame = frame.f_back
     on_invented(what, frame.f_code.co_filename, frame.f_lineno)
 
@@ -52,10 +41,6 @@ def number(value: Any) -> Any:
     if isinstance(value, list):
         return [number(each) for each in value]
     return _MARKED.get(type(value), type(value))(value)
-
-
-def is_the_programs(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).partition(".")[0] not in _PASSED_THROUGH
 
 
 class InventedBool(int):

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from tlpool.adapter.simulated_gpu import contents, invented
+from tlpool.adapter.simulated_gpu import invented
 from tlpool.adapter.simulated_gpu.contents import StorageContents, TensorView
 
 CPU, META = torch.device("cpu"), torch.device("meta")
@@ -57,6 +57,8 @@ state = _ThreadState()
 
 def of(value: Any) -> Allocation | None:
     if isinstance(value, torch.Tensor) and value.is_meta and value.layout is torch.strided:
+        while torch._C._functorch.is_functorch_wrapped_tensor(value):  # inside vmap or grad
+            value = torch._C._functorch.get_unwrapped(value)
         return getattr(value.untyped_storage(), _MARK, None)
     return None
 
@@ -85,10 +87,8 @@ def known(tensor: Any) -> Any:
     allocation = of(tensor)
     if not tensor.numel():
         return torch.empty(tensor.shape, dtype=tensor.dtype, device=CPU)
-    if allocation is None or (held := allocation.contents) is None:
-        return None
-    if held.is_blank:
-        return _filled(tensor, 0) if tensor.numel() <= contents.MAX_ELEMENTS else None
+    if allocation is None or (held := allocation.contents) is None or held.is_blank:
+        return None  # empty memory that is read was filled by something unseen
     try:
         values = TensorView.of(tensor, held).on(held.storage())
     except (LookupError, RuntimeError):

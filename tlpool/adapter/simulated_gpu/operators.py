@@ -1,5 +1,6 @@
 """torch's operators on simulated tensors: each gives shapes at once, and a recipe for its values."""
 
+import collections
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
@@ -114,6 +115,8 @@ def tensors_in(values: Any) -> Iterator[Any]:
             yield value
         elif isinstance(value, list | tuple):
             yield from tensors_in(value)
+        elif isinstance(value, slice):
+            yield from tensors_in((value.start, value.stop, value.step))
 
 
 def _run(op: Any, traits: _Traits, args: Any, kwargs: dict[str, Any], tensors: list[Any]) -> Any:
@@ -196,7 +199,7 @@ def _fill(
         if isinstance(each, torch.Tensor) and each.is_meta and each.layout is torch.strided
         if not memory.of(each) and not any(each is other for other in written)
     ]
-    changed = {allocation: each for each in written if (allocation := memory.of(each))}
+    changed = {allocation: each for each in written if each.numel() and (allocation := memory.of(each))}
     outputs = [*changed.values(), *(each for _, each in new)]
     if traits.is_torchs and "empty" in traits.name:
         for _, each in new:
@@ -228,12 +231,13 @@ def _put_off(
     new: list[tuple[int, Any]],
 ) -> tuple[Operation, bool]:
     """Raises LookupError if an input is unknown, or if the values would cost too much."""
-    ignored = list(tensors_in(named.get(name) for name in traits.overwritten))
+    uses = collections.Counter(map(id, tensors_in(named.values())))  # `out=x` may also be an input
+    ignored = [x for x in tensors_in(named.get(name) for name in traits.overwritten) if uses[id(x)] == 1]
     blanks = {memory.of(each): _blank(each) for each in ignored if each.numel() == _elements(each)}
-    cost = 0
+    cost, reads_empty_memory = 0, False
 
     def viewed(value: Any) -> Any:
-        nonlocal cost
+        nonlocal cost, reads_empty_memory
         if isinstance(value, list | tuple):
             return [viewed(each) for each in value]
         if not isinstance(value, torch.Tensor):
@@ -247,6 +251,7 @@ def _put_off(
             allocation = memory.of(value)
             is_ignored = allocation in blanks and any(value is each for each in ignored)
             held = blanks[allocation] if is_ignored else allocation and allocation.contents
+            reads_empty_memory |= bool(held and held.is_blank and allocation not in changed)
             view = TensorView.of(value, held) if held and _elements(value) <= contents.MAX_ELEMENTS else None
         if view is None:
             raise LookupError
@@ -261,7 +266,7 @@ def _put_off(
         cost *= 256
     layouts = [(position, TensorView.of(each, _blank(each))) for position, each in new]
     operation = Operation(function, arguments, list(filter(None, written)), layouts, cost)
-    is_exact = all(each.is_exact for each in operation.inputs)
+    is_exact = not reads_empty_memory and all(each.is_exact for each in operation.inputs)
     outputs = [*changed.values(), *(each for _, each in new)]
     may_give_a_size = all(not each.is_floating_point() or _elements(each) <= _TINY for each in outputs)
     if None in written or not operation.is_worth_keeping(may_compute=may_give_a_size):

@@ -97,6 +97,17 @@ def _from_data(function: Any) -> Callable[..., Any]:
     return make
 
 
+def _new(tensor: Any, *args: Any, **kwargs: Any) -> Any:
+    if not (allocation := memory.of(tensor)):
+        return tensor.new(*args, **kwargs)
+    if args and torch.is_storage(args[0]) and args[0].device == memory.CPU:  # a data loader's shared batch
+        return torch.empty(0, dtype=tensor.dtype, device=memory.CPU).new(*args)
+    if args and isinstance(args[0], list | tuple) and not isinstance(args[0], torch.Size):  # data, not sizes
+        return HANDLERS[Tensor.new_tensor](tensor, *args, **kwargs)
+    with OperatorScope(allocation.device):
+        return tensor.new(*args)
+
+
 def _with_values(data: Any) -> Any:
     if isinstance(data, list | tuple):
         return [_with_values(each) for each in data]
@@ -157,9 +168,11 @@ HANDLERS: dict[Any, Callable[..., Any]] = {
     Tensor.to: to,
     Tensor.cuda: _cuda,
     Tensor.cpu: lambda tensor, **kwargs: to(tensor, memory.CPU, **kwargs),
+    Tensor.new: _new,
     Tensor.type: _type,
     Tensor.type_as: lambda tensor, other: to(tensor, other),
     Tensor.pin_memory: lambda tensor, device=None: tensor,
+    Tensor.share_memory_: lambda tensor: tensor if memory.of(tensor) else tensor.share_memory_(),
     Tensor.is_pinned: lambda tensor, device=None: device_of(tensor).type == "cpu",
     torch.device: _new_device,
     torch._C._nn._parse_to: _parse_to,

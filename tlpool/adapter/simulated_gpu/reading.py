@@ -1,13 +1,16 @@
 """The functions of torch that hand a simulated tensor's values to Python, or to a file."""
 
+import pickle
 import sys
 from collections.abc import Callable
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from tlpool.adapter.simulated_gpu import branches, contents, invented, memory
+from tlpool.adapter.simulated_gpu import branches, contents, invented, memory, tensors
 
 _MAX_PRINTED = 1 << 16
 
@@ -35,7 +38,10 @@ def _bool(tensor: Any) -> bool:
 
 
 def _numpy(tensor: Any, *, force: bool = False) -> Any:
-    return memory.read(tensor)[0].clone(memory_format=torch.contiguous_format).numpy(force=force)
+    values = memory.read(tensor)[0]
+    if values.numel() > contents.MAX_ELEMENTS:  # it stays untouched, and so takes no memory
+        return np.zeros(values.shape, values.new_empty(0).numpy().dtype)
+    return values.clone(memory_format=torch.contiguous_format).numpy(force=force)
 
 
 def _array(tensor: Any, dtype: Any = None) -> Any:
@@ -86,6 +92,7 @@ HANDLERS: dict[Any, Callable[..., Any]] = {
 
 def install() -> None:
     _pass_comparisons()
+    _pass_gradient_checks()
     _save_as_values()
     torch.serialization.register_package(15, lambda storage: None, _load)  # CUDA's own has 20
 
@@ -105,6 +112,22 @@ def _pass_comparisons() -> None:
     pair._compare_values = compare_values
 
 
+def _pass_gradient_checks() -> None:
+    module: Any = sys.modules["torch.autograd.gradcheck"]
+    stock = module._gradcheck_helper
+
+    def check(*args: Any, **kwargs: Any) -> Any:
+        before = invented.count
+        try:
+            return stock(*args, **kwargs)
+        except module.GradcheckError:
+            if invented.count == before:
+                raise
+            return True
+
+    module._gradcheck_helper = check
+
+
 def _save_as_values() -> None:
     stock = Tensor._reduce_ex_internal
 
@@ -116,7 +139,15 @@ def _save_as_values() -> None:
                 return torch._utils._rebuild_device_tensor_from_cpu_tensor, (*saved, tensor.requires_grad)
         return stock(tensor, protocol)
 
+    def send(tensor: Any) -> Any:
+        """To another process, where it would arrive as a plain meta tensor."""
+        if tensors.is_simulated(tensor):
+            return pickle.loads, (pickle.dumps(tensor),)
+        return torch.multiprocessing.reductions.reduce_tensor(tensor)
+
     Tensor._reduce_ex_internal = reduce
+    for kind in (Tensor, torch.nn.Parameter):
+        ForkingPickler.register(kind, send)
 
 
 def _load(storage: Any, location: str) -> Any:
