@@ -32,7 +32,7 @@ def suite(request, tmp_path_factory):
     base = tmp_path_factory.mktemp("rehearsal")
     folder, cache = copy_of_the_library(base), base / "cache"
     flags = ("-g", "H100", "--cache-dir", cache, "--report", base / "report.json", "--workers", 2)
-    words = (*PYTEST, "-x", "--junitxml=verdicts.xml")
+    words = (*PYTEST, "optional.py", "-x", "--junitxml=verdicts.xml")
     settings = {"cwd": folder, "version": request.param, "PYTHONDONTWRITEBYTECODE": ""}
     done = tlpool("warm", *flags, "--", *words, status=3, **settings)
     report = json.loads((base / "report.json").read_text())
@@ -49,11 +49,14 @@ def test_stock_tilelang_hits_the_kernels_after_each_comparison(suite):
 
 
 def test_the_summary_groups_early_stops_by_cause_file_and_line(suite):
-    assert "Under a simulated H100, 6 of 9 tests ran to the end." in suite.done.stdout
+    assert "Under a simulated H100, 12 of 16 tests ran to the end." in suite.done.stdout
     broken = f"  suite.py:{line_of('its own mistake')}: AssertionError: its own mistake\n"
     assert f"{broken}    suite.py::test_broken[1]\n    suite.py::test_broken[2]\n" in suite.done.stdout
     assert f"suite.py:{line_of('def test_crashes')}: The test's process died of signal 9" in suite.done.stdout
-    assert suite.coverage["skipped"] == {"needs eight cards": 1}
+    assert f"suite.py:{line_of('1 / 0')}: ZeroDivisionError" in suite.done.stdout
+    reasons = ["needs eight cards", "all of optional.py: needs a package", "xfail: NotImplementedError"]
+    assert suite.coverage["skipped"] == dict.fromkeys(reasons, 1)
+    assert "XPASS" not in suite.done.stdout
 
 
 def test_it_says_where_values_were_invented(suite):
@@ -63,6 +66,8 @@ def test_it_says_where_values_were_invented(suite):
         (line_of("math.isclose"), "an assertion, which failed and was passed over"),
         (line_of("tuned(5)"), "the autotuner's winner"),
         (line_of("do_bench"), "a timing"),
+        (line_of("torch.empty(1,"), "a tensor's contents"),
+        (line_of("randn(1 << 27)"), "the CPU's random numbers from here until the next seed"),
     }
     assert line_of("sizes.sum()") not in dict(invented)
 
@@ -88,15 +93,16 @@ SCRIPT = """
 import multiprocessing, sys, tilelang, torch
 from kernels import plus_one, run
 
-def rank(n):
-    x, y = run(n)
+def rank(size):
+    x, y = run(n := size.item())
     assert y.sum().item() / x.sum().item() in (3, 4)
     plus_one(n + 1)
     if n == 20:
         raise ValueError("no such rank")
 
 if __name__ == "__main__":
-    ranks = [multiprocessing.get_context(way).Process(target=rank, args=[n]) for way, n in RANKS]
+    ranks = [multiprocessing.get_context(way).Process(target=rank, args=[torch.tensor(n).cuda()])
+             for way, n in RANKS]
     [each.start() for each in ranks], [each.join() for each in ranks]
     x, y = run(torch.cuda.get_device_capability()[0])
     assert list(y.cpu().numpy()) == list(x.cpu().numpy() + 1)
@@ -128,7 +134,7 @@ def test_each_process_is_counted_and_what_will_compile_anyway_is_named(tmp_path)
     settings = script(tmp_path, [("spawn", 10), ("fork", 20)], end)
     said = tlpool("warm", "-g", "H100", "--", sys.executable, "main.py", status=3, **settings).stdout
     assert "1 of 3 processes ran to the end." in said and "5 built" in said
-    assert "main.py:10: ValueError: no such rank" in said and "main.py:18: sys.exit(7)" in said
+    assert "main.py:10: ValueError: no such rank" in said and "main.py:19: sys.exit(7)" in said
     assert "since it bypasses TileLang's cache" in said and "since TileLang's cache is turned off" in said
 
 

@@ -3,6 +3,7 @@
 import math
 import os
 import signal
+import threading
 import unittest
 
 import numpy as np
@@ -53,8 +54,57 @@ def test_tuning_and_timing():
 
 def test_an_expected_error_is_still_raised():
     run(1)[1].item()
-    with pytest.raises(AssertionError):
+
+    def refuse():
         assert 1 + 1 == 3
+
+    with pytest.raises(AssertionError):
+        refuse()
+
+
+def test_routing_by_a_kernels_output():
+    experts = run(1)[1].long().expand(1 << 34)
+    assert sum(map(len, experts.split(experts.bincount(minlength=4).tolist()))) == len(
+        experts.unique(return_inverse=True)[1]
+    )
+    torch.empty(1, device="cuda").item()
+    torch.randn(1 << 27)
+
+
+def test_training_on_a_kernels_output():
+    x, y = run(1)
+    torch.autograd.gradcheck(lambda a: a * y, x.double().requires_grad_())
+    optimizer, scaler, steps = torch.optim.SGD([x.requires_grad_()]), torch.amp.GradScaler(), []
+    optimizer.register_step_post_hook(lambda *_: steps.append(1))
+    scaler.scale(x * y).backward()
+    scaler.step(optimizer)
+    steps.pop()
+
+
+@pytest.fixture(scope="module")
+def reference():
+    return round(run(1)[1].item())
+
+
+@pytest.mark.parametrize("n", [5, 6, 7])
+def test_a_shared_fixture(reference, n):
+    assert reference == n
+
+
+@pytest.mark.xfail(strict=True)
+def test_known_to_be_wrong():
+    torch.testing.assert_close(*run(1))
+
+
+@pytest.mark.xfail
+def test_known_to_raise():
+    raise NotImplementedError
+
+
+def test_a_thread_fails():
+    thread = threading.Thread(target=lambda: 1 / 0)
+    thread.start()
+    thread.join()
 
 
 class Case(unittest.TestCase):

@@ -1,5 +1,6 @@
 """pytest's plugin under a simulated GPU. It counts the tests, and leaves no verdict behind."""
 
+import functools
 from collections.abc import Generator
 from typing import Any
 
@@ -25,6 +26,8 @@ _OPTIONS = {
     "store_durations": False,
 }
 
+_inventing_fixtures: set[str] = set()
+
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests() -> None:
@@ -45,8 +48,43 @@ def _nothing(*_: Any, **__: Any) -> None:
 @pytest.hookimpl(tryfirst=True)
 def pytest_configure(config: pytest.Config) -> None:
     progress.runs_tests = True
+    _watch_expected_assertions()
     vars(config.option).update(_OPTIONS)
     pytest.Cache.set = _nothing  # type: ignore[method-assign]
+
+
+@functools.cache
+def _watch_expected_assertions() -> None:
+    """The assertion that `pytest.raises` waits for is usually in a function that it calls."""
+    raises: Any = type(pytest.raises(AssertionError))
+    enter, leave = raises.__enter__, raises.__exit__
+
+    def expects(block: Any) -> bool:
+        kinds = getattr(block, "expected_exceptions", None) or getattr(block, "expected_exception", ())
+        return issubclass(AssertionError, kinds)
+
+    def entering(block: Any) -> Any:
+        progress.expected_assertions += expects(block)
+        return enter(block)
+
+    def leaving(block: Any, *error: Any) -> Any:
+        progress.expected_assertions -= expects(block)
+        return leave(block, *error)
+
+    raises.__enter__, raises.__exit__ = entering, leaving
+
+
+def pytest_collectreport(report: pytest.CollectReport) -> None:
+    if report.skipped:
+        progress.tell(
+            "test file", report.nodeid, "skipped", Site(f"all of {report.nodeid}: {_reason(report)}")
+        )
+
+
+def _reason(report: pytest.CollectReport | pytest.TestReport) -> str:
+    return (
+        headline(report.longrepr[2].removeprefix("Skipped: ")) if isinstance(report.longrepr, tuple) else ""
+    )
 
 
 def pytest_collection_finish(session: pytest.Session) -> None:
@@ -69,17 +107,34 @@ def pytest_runtestloop(session: pytest.Session) -> bool | None:
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, Any, Any]:
     invented.start_afresh()
+    invented.count += not _inventing_fixtures.isdisjoint(getattr(item, "fixturenames", ()))
+    progress.test = item.nodeid
     result = yield
+    progress.test = None
     progress.tell("test", item.nodeid, "ended")
     return result
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_fixture_setup(fixturedef: pytest.FixtureDef[Any]) -> Generator[None, Any, Any]:
+    """A shared fixture gives its invented values to later tests too."""
+    before = invented.count
+    result = yield
+    if invented.count > before and fixturedef.scope != "function":
+        _inventing_fixtures.add(fixturedef.argname)
+    return result
+
+
 @pytest.hookimpl(wrapper=True, tryfirst=True)
-def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, Any]:
+def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[Any]) -> Generator[None, Any, Any]:
     report = yield
-    if report.skipped and not hasattr(report, "wasxfail"):
-        reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else ""
-        progress.tell("test", item.nodeid, "skipped", Site(headline(reason.removeprefix("Skipped: "))))
+    if report.skipped:
+        reason = _reason(report)
+        if hasattr(report, "wasxfail") and call.excinfo:
+            reason = f"xfail: {progress.cause_of(call.excinfo.value).what}"
+        progress.tell("test", item.nodeid, "skipped", Site(reason))
+    elif report.failed and not call.excinfo and str(report.longrepr).startswith("[XPASS(strict)]"):
+        report.outcome, report.longrepr = "passed", None  # its comparison passed on invented values
     return report
 
 
