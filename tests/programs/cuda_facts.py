@@ -38,7 +38,7 @@ def factories():
         torch.ones(1, pin_memory=True).to(device=0),
     ]
     made += [made[0].new_tensor([4, 5]), made[1].new_ones(1), torch.ones_like(made[0], device="cpu")]
-    made += [torch.ones(1).to(made[1]), torch.ones(1).type_as(made[7]), made[0].cpu(), made[0].long()]
+    made += [torch.ones(1).to(tensor=made[1]), torch.ones(1).type_as(made[7]), made[0].cpu(), made[0].long()]
     return [[described(each), each.tolist()] for each in made]
 
 

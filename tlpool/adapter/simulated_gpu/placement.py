@@ -39,9 +39,9 @@ def _is_bulk(args: Any, kwargs: dict[str, Any]) -> bool:
     return is_plain and math.prod(shape) > _REAL_WHEN_MADE and getattr(dtype, "is_floating_point", False)
 
 
-def to(tensor: Any, *args: Any, **kwargs: Any) -> Any:
-    if "other" in kwargs or (args and isinstance(args[0], Tensor)):
-        other = kwargs.pop("other") if "other" in kwargs else args[0]
+def to(tensor: Any, /, *args: Any, **kwargs: Any) -> Any:
+    other = kwargs.pop("tensor", kwargs.pop("other", args[0] if args else None))
+    if isinstance(other, Tensor):
         args = (device_of(other), other.dtype, *args[1:])
     if args and not isinstance(args[0], torch.dtype | type):
         device, args = args[0], args[1:]
