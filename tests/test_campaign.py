@@ -43,3 +43,10 @@ def test_a_sweep_under_faults_breaks_no_promise():
     assert done.returncode == 0, done.stdout + done.stderr
     # Whether a job meets a fault depends on timing, so a few may miss.
     assert sum(f"| {kind} | 1 |" in done.stdout for kind in kinds) >= len(kinds) - 2, done.stdout
+
+
+@pytest.mark.slow
+def test_programs_get_their_kernels_through_an_upgrade_and_nothing_is_left():
+    command = [sys.executable, "-m", "bench.faults.server", "--kind=upgrade", "--requests=0"]
+    done = subprocess.run(command, cwd=stock.ROOT, env=commands.environment(), capture_output=True, text=True)
+    assert done.returncode == 0 and "1 faults, no violation" in done.stdout, done.stdout + done.stderr

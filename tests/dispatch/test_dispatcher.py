@@ -45,8 +45,10 @@ class Script:
             pass
         return pair
 
-    def job(self, *requests):
-        (future,) = self.executor.submit([JobGroup([Job("kernels:any")], gpus.resolve("cpu"))])
+    def job(self, *requests, priority=0):
+        (future,) = self.executor.submit(
+            [JobGroup([Job("kernels:any")], gpus.resolve("cpu"))], None, priority
+        )
         self.elaborate(*requests)
         return future
 
@@ -161,3 +163,10 @@ def test_ctrl_c_cancels_the_jobs_before_the_callback_gets_the_rest(cache, monkey
         monkeypatch.setattr(executor_of(pool), "submit", lambda *_: futures)
         pool.warm([], on_result=on_result)
     assert seen == [False, True]
+
+
+def test_a_build_that_a_worker_holds_is_promoted_for_a_more_urgent_job(script):
+    script.job(FIRST, priority=-1)
+    worker, build = script.next(messages.Build)
+    script.job(FIRST, priority=1)
+    assert script.next(messages.Promote) == (worker, messages.Promote(build.id, 1))

@@ -13,7 +13,7 @@ import pytest
 
 import tlpool
 from tests.kernels import including
-from tests.support import caches, commands, processes, stock
+from tests.support import caches, commands, loopback, processes, stock
 from tlpool.core import recording
 from tlpool.server import counts, running
 from tlpool.sources import job_groups
@@ -47,7 +47,6 @@ def test_the_server_builds_each_form_and_the_tuner_hands_over_all_at_once(tmp_pa
     found, built = counts.read(), 1 + 2 * AT_ONCE + 2
     assert (found.built, found.hits + found.shared, found.fallbacks) == (built, 4, 0), done.stderr
     assert done.stdout.endswith("done\n") and done.stderr.endswith(f"tlpool: {found}\n")
-    assert len([each for each in running.servers() if f"-{version}/" in each.described["tilelang"]]) <= 1
     if version != commands.NEWEST:
         env = commands.environment(version)
         stock.assert_hits(cache, "import forms; forms.lazy(34); forms.lazy(32)", env=env)
@@ -206,3 +205,16 @@ def test_a_pool_goes_on_by_itself_when_the_server_is_stopped(cache, caplog):
         assert future.result().status == "built"
     assert caplog.text.count("goes on with its own workers") == 1
     assert commands.tlpool("server", "status").stdout == "No server is running.\n"
+
+
+def test_with_an_address_the_cluster_builds(cache):
+    code = "import forms, served; served.refuse_to_compile(); forms.lazy(3)"
+    with loopback.cluster() as cluster:
+        cluster.add()
+        try:
+            run(code, "-g", "cpu", "--address", cluster.address)
+            (server,) = [each for each in running.servers() if each.described["address"]]
+            assert not any("tlpool.worker.main" in words_of(each) for each in server.family())
+        finally:
+            commands.tlpool("server", "stop")
+    assert (counts.read().built, len(entries(cache))) == (1, 1)

@@ -84,6 +84,13 @@ def test_a_variable_either_names_another_server_or_is_kept_from_it(monkeypatch):
     assert len(names) == 6
 
 
+@pytest.mark.slow
+def test_each_name_of_a_python_and_a_child_of_a_tilelang_program_use_one_server():
+    code = "from tlpool.server import identity; print(identity.current().socket_name)"
+    child = f"import subprocess, sys, tilelang; subprocess.run([sys.prefix + '/bin/python3', '-c', {code!r}])"
+    assert stock.python(f"{child}; {code}").split() == [identity.current().socket_name] * 2
+
+
 def test_an_edited_package_or_a_new_one_is_an_upgrade(tmp_path):
     (package := tmp_path / "package").mkdir()
     (package / "__init__.py").touch()

@@ -11,7 +11,7 @@ from tlpool.worker.cores import Cores, Meter, Stage
 SOURCE = '#include <tl_templates/cuda/gemm.h>\nextern "C" __global__ void k() {}'
 
 
-def sweep(folder, monkeypatch, count, builds, priorities=None, lowering=True):
+def sweep(folder, monkeypatch, count, builds, priorities=None, lowering=True, **options):
     """Returns the nvccs that were primed, and the members of each run."""
     primes, runs = [], []
 
@@ -31,7 +31,7 @@ def sweep(folder, monkeypatch, count, builds, priorities=None, lowering=True):
     async def everything():
         cores = Cores()
         cores.resize(count)
-        pooled = batches.Batches(cores, None, folder)
+        pooled = batches.Batches(cores, None, folder, **options)
 
         async def job(build, priority):
             meter = Meter(cores, "here", priority, 60)
@@ -66,3 +66,10 @@ def test_kernels_with_strings_go_by_priority_and_not_by_cost(tmp_path, monkeypat
     build = DeviceBuild(("nvcc", "--cubin"), SOURCE.replace("{}", "{ device_assert(1); }"))
     _, runs = sweep(tmp_path, monkeypatch, 1, [build] * 4, priorities=[0, 0, 0, 9], lowering=False)
     assert [run[0].meter.priority for run in runs] == [9, 0, 0, 0]
+
+
+def test_in_the_server_a_kernel_that_is_waited_for_has_a_run_of_its_own_and_first(tmp_path, monkeypatch):
+    builds, priorities = [DeviceBuild(("nvcc", "--cubin"), SOURCE)] * 25, [-1] * 24 + [1]
+    primes, runs = sweep(tmp_path, monkeypatch, 1, builds, priorities, lowering=False, is_resident=True)
+    assert len(primes) == 1 and [member.meter.priority for member in runs[0]] == [1]
+    assert sum(map(len, runs)) == 25 and 1 < max(map(len, runs)) < 8

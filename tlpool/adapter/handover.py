@@ -8,7 +8,6 @@ import functools
 import inspect
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 from typing import Any
 
@@ -75,11 +74,18 @@ def _compile_at_once(
     taken = inspect.signature(tilelang.compile).parameters
     options = {name: value for name, value in call.arguments.items() if name in taken}
 
-    def build(func: Any) -> None:
-        with contextlib.suppress(Exception):  # stock's call meets it again
-            if keyed := keys.probe(lambda: tilelang.compile(func, **options)):
-                provide(keyed)
+    left = iter(funcs)
 
-    with ThreadPoolExecutor(MOST_AT_ONCE, "tlpool-handover") as threads:
-        list(threads.map(build, funcs))
+    def build() -> None:
+        for func in left:
+            with contextlib.suppress(Exception):  # stock's call meets it again
+                if keyed := keys.probe(functools.partial(tilelang.compile, func, **options)):
+                    provide(keyed)
+
+    # Daemons, so that Ctrl-C need not wait for the builds.
+    threads = [threading.Thread(target=build, daemon=True) for _ in funcs[:MOST_AT_ONCE]]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
     return stock(*call.args, **call.kwargs)

@@ -87,6 +87,8 @@ def _run() -> None:
     log.addHandler(_Warnings(logging.WARNING))
     log.propagate = False
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if sys.argv[1:3] == ["run", "--"] and sys.argv[3:]:  # parsing flags would delay the program by 0.2 s
+        run.run(sys.argv[3:])
     app(prog_name="tlpool")
 
 

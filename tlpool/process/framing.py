@@ -1,12 +1,14 @@
 """Messages over a stream socket, each behind its length."""
 
-import asyncio
 import json
 import socket
 import struct
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
+
+if TYPE_CHECKING:
+    import asyncio
 
 _LENGTH = struct.Struct("<Q")
 _AS_JSON = b"\xc1"  # the one byte that MessagePack never uses
@@ -53,7 +55,7 @@ def receive(channel: socket.socket) -> bytes:
     return _exactly(channel, size)
 
 
-async def receive_async(reader: asyncio.StreamReader, limit: int | None = None) -> bytes:
+async def receive_async(reader: "asyncio.StreamReader", limit: int | None = None) -> bytes:
     try:
         (size,) = _LENGTH.unpack(await reader.readexactly(_LENGTH.size))
         if limit is not None and size > limit:

@@ -5,7 +5,6 @@ import json
 import os
 import socket
 import subprocess
-import sys
 import threading
 from collections.abc import Iterator
 from pathlib import Path
@@ -131,7 +130,7 @@ def _start(wanted: ServerIdentity, listener: socket.socket, log: Path) -> None:
     with log.open("wb" if is_long else "ab") as output:
         # Through a shell that ends at once, so that the server is no child of the program.
         subprocess.run(
-            ["/bin/sh", "-c", '"$@" &', "sh", sys.executable, "-P", "-m", PROGRAM, *map(str, arguments)],
+            ["/bin/sh", "-c", '"$@" &', "sh", wanted.python, "-P", "-m", PROGRAM, *map(str, arguments)],
             env=wanted.env,
             cwd=os.sep,
             stdin=subprocess.DEVNULL,

@@ -64,12 +64,12 @@ def current(address: str | None = None) -> ServerIdentity:
     path = _library_path()
     env["PYTHONPATH"] = os.pathsep.join(path)
     nvcc = str(found) if (found := toolchain.find_nvcc()) else None
-    tools = filter(None, (sys.executable, nvcc, shutil.which(os.environ.get("CXX", "g++"))))
+    tools = filter(None, (_python(), nvcc, shutil.which(os.environ.get("CXX", "g++"))))
     watched = (*tools, str(tilelang), str(Path(__file__).parents[1]), *path)
     status = Path("/proc/self/status").read_text()
     process = (*re.findall(r"^(?:Umask|Gid|Groups):.*", status, re.M), os.readlink("/proc/self/ns/mnt"))
     return ServerIdentity(
-        sys.executable, str(tilelang), nvcc, address, env, process, watched, _as_first_seen(watched)
+        _python(), str(tilelang), nvcc, address, env, process, watched, _as_first_seen(watched)
     )
 
 
@@ -79,6 +79,13 @@ def digest(watched: Sequence[str]) -> str:
 
 # A process keeps the code that it has imported, whatever is installed later.
 _as_first_seen = functools.cache(digest)
+
+
+@functools.cache
+def _python() -> str:
+    """By one name, though an environment has `python`, `python3` and more."""
+    usual = os.path.join(os.path.dirname(sys.executable), "python3")
+    return usual if os.path.realpath(usual) == os.path.realpath(sys.executable) else sys.executable
 
 
 def _stamps(path: str) -> Iterator[tuple[str, object]]:

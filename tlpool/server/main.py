@@ -8,6 +8,7 @@ import json
 import logging
 import os
 import pickle
+import resource
 import signal
 import socket
 import sys
@@ -191,6 +192,8 @@ def _note(text: str) -> None:
 
 def _main(address: str, described: str, descriptor: str, idle_seconds: str) -> None:
     system.reset_signals()
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)  # each kernel that is waited for takes one
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 1 << 16)), hard))
     log.setLevel(logging.ERROR)  # each client logs its own warnings
     _note("starts")
     listener = socket.socket(fileno=int(descriptor))

@@ -147,8 +147,10 @@ class Batches:
         """A full batch, or near the end this core's share of what is left, so that all end together."""
         key = self._groups[group][0].key
         members = [member for member in self._groups[group] if not member.module.done()]
-        if self._is_resident:  # a program must not wait for the kernels that are built ahead
-            members = [member for member in members if member.meter.priority >= priority]
+        if (
+            self._is_resident
+        ):  # a program must not wait for a sweep's kernels, nor a sweep for those built ahead
+            members = [member for member in members if member.meter.priority >= min(priority, 1)]
         later = {member for member in self._groups[group] if not member.module.done()} - {*members}
         cost = sum(member.cost for member in members)
         share = self._full_cost(key, priority)
