@@ -8,11 +8,12 @@ import os
 import sys
 import threading
 import traceback
+import unittest
 from typing import Any, NoReturn
 
 from tlpool.adapter.simulated_gpu import invented
 from tlpool.adapter.simulated_gpu.frames import is_the_programs
-from tlpool.intercept import policies
+from tlpool.intercept import expected_errors, policies
 from tlpool.intercept.boot import assertions
 from tlpool.process import coverage
 from tlpool.process.coverage import Invention, PartEvent, PartKind, Site
@@ -23,7 +24,6 @@ _MAX_CAUSE = 200
 
 runs_tests = False  # then the tests are counted, and the exit status says no more than they do
 test: str | None = None  # the one that is running
-expected_assertions = 0  # open `pytest.raises` blocks that wait for one
 _exits: list[tuple[SystemExit, Site]] = []
 
 
@@ -48,6 +48,7 @@ def install() -> None:
     if not is_helper and not multiprocessing.current_process().daemon:
         _tell_process("expected")
         atexit.register(_at_exit)
+    expected_errors.watch(vars(unittest.case)["_AssertRaisesContext"])
     _watch_errors()
     _watch_children()
 
@@ -58,7 +59,7 @@ def _tell_invented(what: str, file: str, line: int) -> None:
 
 
 def _goes_on() -> bool:
-    if expected_assertions:
+    if expected_errors.waiting:
         return False
     if invented.count and (error := sys.exception()):
         site = cause_of(error)

@@ -52,12 +52,12 @@ def test_tuning_and_timing():
         plus_one(6)
 
 
+def refuse():
+    assert 1 + 1 == 3
+
+
 def test_an_expected_error_is_still_raised():
     run(1)[1].item()
-
-    def refuse():
-        assert 1 + 1 == 3
-
     with pytest.raises(AssertionError):
         refuse()
 
@@ -111,6 +111,8 @@ class Case(unittest.TestCase):
     def test_unittest(self):
         x, y = run(1)
         self.assertAlmostEqual((y - x).item(), 1, 3)
+        with self.assertRaises(AssertionError):
+            refuse()
         plus_one(7)
 
 

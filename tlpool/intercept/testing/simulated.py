@@ -1,6 +1,5 @@
 """pytest's plugin under a simulated GPU. It counts the tests, and leaves no verdict behind."""
 
-import functools
 from collections.abc import Generator
 from typing import Any
 
@@ -8,7 +7,7 @@ import pytest
 from _pytest.assertion import rewrite
 
 from tlpool.adapter.simulated_gpu import invented
-from tlpool.intercept import policies, progress
+from tlpool.intercept import expected_errors, policies, progress
 from tlpool.intercept.boot import assertions
 from tlpool.intercept.testing import spreading
 from tlpool.process import capacity
@@ -18,6 +17,7 @@ from tlpool.results import headline
 _OPTIONS = {
     "maxfail": 0,
     "stepwise": False,
+    "doctest_continue_on_failure": True,
     "continue_on_collection_errors": True,
     # These would save verdicts or timings: pytest's own, then pytest-benchmark's and pytest-split's.
     "xmlpath": None,
@@ -48,30 +48,9 @@ def _nothing(*_: Any, **__: Any) -> None:
 @pytest.hookimpl(tryfirst=True)
 def pytest_configure(config: pytest.Config) -> None:
     progress.runs_tests = True
-    _watch_expected_assertions()
+    expected_errors.watch(type(pytest.raises(AssertionError)))
     vars(config.option).update(_OPTIONS)
     pytest.Cache.set = _nothing  # type: ignore[method-assign]
-
-
-@functools.cache
-def _watch_expected_assertions() -> None:
-    """The assertion that `pytest.raises` waits for is usually in a function that it calls."""
-    raises: Any = type(pytest.raises(AssertionError))
-    enter, leave = raises.__enter__, raises.__exit__
-
-    def expects(block: Any) -> bool:
-        kinds = getattr(block, "expected_exceptions", None) or getattr(block, "expected_exception", ())
-        return issubclass(AssertionError, kinds)
-
-    def entering(block: Any) -> Any:
-        progress.expected_assertions += expects(block)
-        return enter(block)
-
-    def leaving(block: Any, *error: Any) -> Any:
-        progress.expected_assertions -= expects(block)
-        return leave(block, *error)
-
-    raises.__enter__, raises.__exit__ = entering, leaving
 
 
 def pytest_collectreport(report: pytest.CollectReport) -> None:

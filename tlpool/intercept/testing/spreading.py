@@ -22,6 +22,7 @@ class _Fork:
     pid: int
     # The test that it runs, and the next, which tells pytest what fixtures to keep.
     given: collections.deque[int] = field(default_factory=collections.deque)
+    is_ending: bool = False  # it was told that no test follows, though a crash may return one to the queue
 
 
 class _Reporting:
@@ -46,8 +47,10 @@ def run(session: pytest.Session, count: int) -> None:
     forks: dict[Connection, _Fork] = {}
 
     def give(connection: Connection) -> None:
-        index = waiting.popleft() if waiting else None
-        forks[connection].given.extend([] if index is None else [index])
+        fork = forks[connection]
+        fork.is_ending |= not waiting
+        index = None if fork.is_ending else waiting.popleft()
+        fork.given.extend([] if index is None else [index])
         with contextlib.suppress(OSError):  # its end is seen below
             connection.send(index)
 
