@@ -14,6 +14,7 @@ from typing import Any
 import tilelang
 
 from tlpool.adapter import keys, upstream
+from tlpool.adapter.releases import versions
 
 MOST_AT_ONCE = 256  # each takes a thread and a socket
 
@@ -21,7 +22,7 @@ _turns: ContextVar[threading.Semaphore | None] = ContextVar("turns", default=Non
 
 
 def install(is_wanted: Callable[[], bool], provide: Callable[[keys.Keyed], None]) -> None:
-    upstream.patch("_prepare_compile_execution", functools.partial(_tune_at_once, is_wanted))
+    upstream.patch("_prepare_compile_execution", functools.partial(_tune_at_once, is_wanted, provide))
     upstream.patch("AutoTuner.run", functools.partial(_measure_on_arrival, is_wanted))
     upstream.patch("par_compile", functools.partial(_compile_at_once, is_wanted, provide))
 
@@ -40,7 +41,14 @@ def _measure_on_arrival(is_wanted: Callable[[], bool], stock: Any, /, *args: Any
     return stock(*args, **kwargs)
 
 
-def _tune_at_once(is_wanted: Callable[[], bool], stock: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _tune_at_once(
+    is_wanted: Callable[[], bool],
+    provide: Callable[[keys.Keyed], None],
+    stock: Any,
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
     call = inspect.signature(stock).bind(*args, **kwargs)
     given = call.arguments
     choose = upstream.get("_resolve_num_compile_workers", given["self"])
@@ -51,6 +59,8 @@ def _tune_at_once(is_wanted: Callable[[], bool], stock: Any, /, *args: Any, **kw
 
     def in_turns(**config: Any) -> Any:
         _turns.set(turns)  # the thread is this run's own
+        if versions.tuner_holds_a_lock():  # so the wait has to be outside the call
+            _build_first(functools.partial(compile_config, **config), provide)
         return compile_config(**config)
 
     given["compile_func"] = in_turns
@@ -78,9 +88,7 @@ def _compile_at_once(
 
     def build() -> None:
         for func in left:
-            with contextlib.suppress(Exception):  # stock's call meets it again
-                if keyed := keys.probe(functools.partial(tilelang.compile, func, **options)):
-                    provide(keyed)
+            _build_first(functools.partial(tilelang.compile, func, **options), provide)
 
     # Daemons, so that Ctrl-C need not wait for the builds.
     threads = [threading.Thread(target=build, daemon=True) for _ in funcs[:MOST_AT_ONCE]]
@@ -89,3 +97,9 @@ def _compile_at_once(
     for thread in threads:
         thread.join()
     return stock(*call.args, **call.kwargs)
+
+
+def _build_first(call: Callable[[], object], provide: Callable[[keys.Keyed], None]) -> None:
+    with contextlib.suppress(Exception):  # the call itself meets it again
+        if keyed := keys.probe(call):
+            provide(keyed)

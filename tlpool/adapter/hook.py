@@ -8,7 +8,7 @@ import functools
 import gc
 import inspect
 import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from typing import Any, Protocol
 
@@ -29,7 +29,7 @@ _tuner: ContextVar[str | None] = ContextVar("tuner", default=None)
 
 class Policy(Protocol):
     def on_request(self, make: Callable[[], Request], tuner: str | None, is_loaded: bool = True) -> None: ...
-    def on_lookup(self, entry: str, make: Callable[[], Request]) -> None: ...
+    def on_lookup(self, entries: Sequence[str], make: Callable[[], Request]) -> None: ...
     def is_building(self) -> bool: ...
     def on_bypass(self, text: str, kind: Notice | None) -> None: ...
     def is_recording(self) -> bool: ...
@@ -88,11 +88,12 @@ def ask_again() -> None:
 def _on_key(keyed: keys.Keyed) -> None:
     make = functools.cache(lambda: keys.to_request(*keyed))
     _policy.on_request(make, _tuner.get())
-    _policy.on_lookup(keys.entry_of(keyed[0]), make)
+    _provide(keyed, make)
 
 
-def _provide(keyed: keys.Keyed) -> None:
-    _policy.on_lookup(keys.entry_of(keyed[0]), lambda: keys.to_request(*keyed))
+def _provide(keyed: keys.Keyed, make: Callable[[], Request] | None = None) -> None:
+    entries = [keys.entry_of(key) for key in (keyed[0], *keyed[1]["aliases"])]
+    _policy.on_lookup(entries, make or (lambda: keys.to_request(*keyed)))
 
 
 def _on_captured(captured: capture.Captured) -> None:

@@ -36,13 +36,14 @@ class LivePolicy:
     def __init__(self, options: Live, say: Callable[[str], None], on_count: Callable[[Counts], None]) -> None:
         self._options, self._say, self._on_count = options, say, on_count
 
-    def provide(self, entry: str, make: Callable[[], RecordedKernel]) -> None:
-        """Returns when the entry is in the cache, or the program is to compile it."""
-        began, place = time.monotonic(), Path(entry)
+    def provide(self, entries: Sequence[str], make: Callable[[], RecordedKernel]) -> None:
+        """Returns when the first entry is in the cache, or the program is to compile it."""
+        began, place = time.monotonic(), Path(entries[0])
         try:
             roots = roots_from(environment.setting(environment.CACHE_DIR))
-            if (place := roots[0] / entry) not in _asked:
-                self._count(self._obtain(entry, roots, make), began)
+            place, *aliases = (roots[0] / entry for entry in entries)
+            if place not in _asked and not (_asked.keys() & aliases and place.exists()):
+                self._count(self._obtain(entries[0], roots, make), began)
         except Fallback as fallback:
             self.fall_back(fallback, began)
         except Exception as error:  # the program must not suffer for it

@@ -5,7 +5,7 @@ import os
 import sys
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NoReturn
 
@@ -46,10 +46,10 @@ def on_request(make: Callable[[], Request], tuner: str | None, is_loaded: bool =
         tell(Notice.ERROR, f"A kernel could not be noted: {explain(error)}")
 
 
-def on_lookup(entry: str, make: Callable[[], Request]) -> None:
-    """TileLang is about to look for this entry."""
+def on_lookup(entries: Sequence[str], make: Callable[[], Request]) -> None:
+    """TileLang is about to look for the first of these entries. The others are its aliases."""
     if policy := _live_policy():
-        policy.provide(entry, lambda: _as_asked(make()))
+        policy.provide(entries, lambda: _as_asked(make()))
 
 
 def on_bypass(text: str, kind: Notice | None) -> None:

@@ -43,6 +43,11 @@ def other_tuner_keys(tuner: Any, func: Any, make_key: Callable[[], str]) -> list
     return sorted(keys - {make_key()})
 
 
+def tuner_holds_a_lock() -> bool:
+    """Whether `@autotune` compiles one config at a time, however many threads it has."""
+    return known.is_between(tilelang.__version__, "0.1.13", "0.1.15")
+
+
 def target_from(text: str) -> Any:
     """What prints as this text. Before 0.1.14, a host target is keyed as it was given: a name or a dict."""
     if text.startswith('{"'):
