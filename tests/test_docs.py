@@ -19,6 +19,7 @@ NOT_RUN = {
     "vllm serve": "needs vLLM, a model and a GPU",
     "sglang.launch_server": "needs SGLang, a model and a GPU",
     "export TILELANG_CACHE_DIR=/opt": "belongs to those two",
+    "python vllm_engine.py": "needs vLLM; bench/servers.py runs it",
     "docker build": "needs Docker",
     "pip install": "needs a package index; test_packaging.py installs the wheel",
     "scripts/test": "is this run",
