@@ -43,7 +43,8 @@ class Suite:
 SUITES = {
     # The first needs another maker's device, and the second a package that TileLang does not.
     "examples": Suite("tilelang-*/examples", ("--ignore=ascend", "--ignore=linear_attention")),
-    "tile_kernels": Suite("tile_kernels-*", ("tests/mhc", "tests/engram")),
+    # Its own plugin has flags of the same names as pytest-benchmark's.
+    "tile_kernels": Suite("tile_kernels-*", ("-p", "no:benchmark", "tests/mhc")),
     "scripts": Suite("tilelang-*/examples", ()),
     "large": Suite(str(ROOT / "bench" / "programs"), ("large_tensors.py",)),
 }

@@ -20,22 +20,22 @@ def lines(coverage: "Coverage", gpu: str) -> Iterator[str]:
         counts.append(f"{coverage.ended['process']:,} of {processes:,} process{'es' * (processes != 1)}")
     yield f"Under a simulated {gpu}, {' and '.join(counts)} ran to the end."
     if coverage.skipped:
-        yield f"Another {coverage.skipped.total():,} skipped themselves:"
+        yield f"Not counted, since they were skipped: {coverage.skipped.total():,}"
         for reason, count in coverage.skipped.most_common(_MAX_PARTS):
             yield f"  {count:,}: {reason}"
-        yield from more(len(coverage.skipped) - _MAX_PARTS, "  ", " reasons")
+        yield from more(len(coverage.skipped) - _MAX_PARTS, "  ", "reason")
     if coverage.stops:
         yield "These stopped early, so their later kernels were not seen:"
     stops = sorted(coverage.stops.items(), key=lambda stop: -len(stop[1]))
     for site, parts in stops[:_MAX_CAUSES]:
         yield f"  {site}"
         yield from (f"    {part}" for part in parts[:_MAX_PARTS])
-        yield from more(len(parts) - _MAX_PARTS, "    ", "")
-    yield from more(len(stops) - _MAX_CAUSES, "  ", " causes")
+        yield from more(len(parts) - _MAX_PARTS, "    ")
+    yield from more(len(stops) - _MAX_CAUSES, "  ", "cause")
     if inventions := coverage.inventions:
         yield f"Values were invented at {counted(len(inventions), 'place')}:"
         yield from (f"  {site}" for site in sorted(inventions, key=_rank)[:_MAX_INVENTIONS])
-        yield from more(len(inventions) - _MAX_INVENTIONS, "  ", "")
+        yield from more(len(inventions) - _MAX_INVENTIONS, "  ")
 
 
 def _rank(site: "Site") -> tuple[bool, str, int]:
@@ -43,5 +43,7 @@ def _rank(site: "Site") -> tuple[bool, str, int]:
     return site.what.startswith(("a comparison", "a timing", "a kernel's")), site.file, site.line
 
 
-def more(count: int, indent: str, noun: str) -> list[str]:
-    return [f"{indent}and {count:,} more{noun}"] if count > 0 else []
+def more(count: int, indent: str, noun: str = "") -> list[str]:
+    return (
+        [f"{indent}and {counted(count, f'more {noun}') if noun else f'{count:,} more'}"] if count > 0 else []
+    )

@@ -71,5 +71,5 @@ def _summarize(run: "Rehearsed") -> None:
     if run.gaps:
         display.say("The real run may also compile for these reasons:")
         display.say(*(f"  {gap}" for gap in run.gaps[:_MAX_GAPS_SHOWN]))
-        display.say(*coverage.more(len(run.gaps) - _MAX_GAPS_SHOWN, "  ", ""))
+        display.say(*coverage.more(len(run.gaps) - _MAX_GAPS_SHOWN, "  "))
     display.say("")

@@ -186,6 +186,7 @@ def install(profile: Profile) -> None:
         vars(torch.accelerator).update(accelerator)
     torch.Stream, torch.Event = SimulatedStream, SimulatedEvent
     torch._C._cuda_getCurrentRawStream = lambda index: _streams[-1].cuda_stream
+    torch.backends.cudnn.is_acceptable = lambda tensor: False  # recurrent layers would call into it
     torch._C._cuda_getDevice = cuda["current_device"]
     torch.cuda._sleep = torch.Tensor.record_stream = _nothing
     vars(torch.cuda.profiler).update(start=_nothing, stop=_nothing)
