@@ -48,7 +48,8 @@ print(imported)
 """
 AUTOTUNE = """
 import json
-tuned = tilelang.autotune(configs={configs}, ref_prog=matmul)(gemm)
+reference = matmul if torch.cuda.is_available() else None  # it takes minutes on a CPU
+tuned = tilelang.autotune(configs={configs}, ref_prog=reference)(gemm)
 try:
     print(json.dumps(tuned(4096, 4096, 4096).config))
 except RuntimeError:
