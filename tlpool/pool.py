@@ -19,7 +19,7 @@ from tlpool.dispatch import unbuildable
 from tlpool.dispatch.dispatcher import Dispatcher
 from tlpool.dispatch.executor import DEFAULT_TIMEOUT, Executor, JobGroup, JobTaker, cancel_all
 from tlpool.dispatch.job_state import JobFuture
-from tlpool.errors import SetupError, log
+from tlpool.errors import SetupError
 from tlpool.fleet.interface import Fleet, FleetEvent
 from tlpool.fleet.local import LocalFleet
 from tlpool.jobs import MAX_JOBS, Job, check_count, not_a_job
@@ -78,7 +78,7 @@ class Pool:
         def make_own() -> JobTaker:
             return Dispatcher(make_fleet, replicate)
 
-        served = _reach_server(make_own) if server else None
+        served = client.ServerDispatcher(None, make_own) if server else None
         started_with = served.env if served else env
         self._executor = Executor(cache, served or make_own(), timeout, started_with, bool(cache_dir))
         atexit.register(self._abort)
@@ -207,16 +207,6 @@ def uses_cluster(address: str | None) -> bool:
 def uses_server(address: str | None, workers: int | None, batch: bool = True) -> bool:
     """Whether a command with these flags is to use the server: only one that is up already."""
     return batch and not (workers or uses_cluster(address)) and connection.is_up()
-
-
-def _reach_server(make_own: Callable[[], JobTaker]) -> client.ServerDispatcher | None:
-    limits.settings()  # these refuse a bad variable here, and not in the server
-    limits.idle_seconds()
-    try:
-        return client.ServerDispatcher(None, make_own)
-    except connection.ServerLost as error:
-        log.warning(f"{error} This process goes on with its own workers.")
-        return None
 
 
 def _resolve_all(gpus: Gpu | Iterable[Gpu] | None) -> list[Profile]:

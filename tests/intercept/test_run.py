@@ -128,6 +128,22 @@ def test_a_recording_is_built_ahead_and_on_miss_names_or_stops(tmp_path, cache):
     assert (counts.read().built_ahead, len(entries(other))) == (2, 2)
 
 
+def test_enable_builds_a_sweep_ahead_while_the_program_imports_tilelang(tmp_path, cache):
+    sweep = f'[[kernel]]\nname = "{stock.KERNELS}/forms.py:lazy"\ngrid = {{ n = [1, 2] }}'
+    (tmp_path / "s.toml").write_text(sweep)
+    code = """
+        import tlpool
+        tlpool.enable(gpu="cpu", ahead="s.toml")
+        import forms
+        from tests.support import processes
+        from tlpool.server import counts
+        processes.until(lambda: counts.read().built_ahead == 2)
+        forms.lazy(n=2)
+    """
+    subprocess.run(python(code), cwd=tmp_path, env=commands.environment(), check=True)
+    assert counts.read() == counts.Counts(hits=1, built_ahead=2)
+
+
 def test_warm_check_and_a_pool_use_the_server_that_is_up(tmp_path, cache):
     (tmp_path / "k.py").write_text(
         "import os, psutil, forms\n"
@@ -197,7 +213,7 @@ def test_a_killed_clients_build_is_dropped_and_a_killed_server_costs_only_time(t
 
 def test_a_pool_goes_on_by_itself_when_the_server_is_stopped(cache, caplog):
     with tlpool.Pool("H100", server=True) as pool:
-        (server,) = running.servers()
+        (server,) = processes.until(running.servers)
         assert f"Server {server.process.pid}" in commands.tlpool("server", "status").stdout
         server.process.suspend()  # so that the job is surely with it
         future = pool.submit(job_groups.read([caches.RECORDING], [])[0].jobs[0])

@@ -57,8 +57,10 @@ _cache: dict[str, str | None] = {}
 
 def setting(name: str) -> str | None:
     """A variable as TileLang would read it here: set through `tilelang.env`, else in the environment."""
-    module = sys.modules.get("tilelang.env")
-    for variable in vars(module.Environment).values() if module else ():
+    table = getattr(
+        sys.modules.get("tilelang.env"), "Environment", None
+    )  # another thread may be importing it
+    for variable in vars(table).values() if table else ():
         forced = upstream.get("_forced_value", variable) if getattr(variable, "key", None) == name else None
         if forced is not None:
             return json.dumps(dict(forced)) if isinstance(forced, Mapping) else str(forced)

@@ -5,6 +5,8 @@ import dataclasses
 import functools
 import itertools
 import pickle
+import queue
+import signal
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, InvalidStateError
@@ -19,6 +21,7 @@ from tlpool.dispatch.executor import JobTaker
 from tlpool.dispatch.job_state import JobState
 from tlpool.errors import log
 from tlpool.jobs import Job
+from tlpool.process import limits
 from tlpool.results import Result
 from tlpool.server import identity, protocol
 from tlpool.server.connection import ServerConnection, ServerLost
@@ -43,10 +46,12 @@ class ServerDispatcher:
     """Takes a dispatcher's place. If the server is lost, its jobs go to the one that `make_own` gives."""
 
     def __init__(self, address: str | None, make_own: Callable[[], JobTaker] | None) -> None:
-        """Raises ServerLost. With no `make_own`, a loss cancels the jobs."""
+        """No method waits for the server. With no `make_own`, a loss cancels the jobs."""
+        limits.settings()  # these refuse a bad variable here, and not in the server
+        limits.idle_seconds()
         wanted = identity.current(address)
         self.env, self.ships_code = wanted.env, bool(address)
-        self._server = ServerConnection(wanted)
+        self._outbox: queue.SimpleQueue[protocol.FromClient | None] = queue.SimpleQueue()
         self._make_own = make_own
         self._own: JobTaker | None = None
         self._is_over = False
@@ -56,7 +61,10 @@ class ServerDispatcher:
         self._profiles: list[Profile] = []
         self._sent_code: set[str] = set()
         self._warn_once = functools.lru_cache(None)(log.warning)
-        threading.Thread(target=self._listen, name="tlpool-server", daemon=True).start()
+        # Signals stay with the caller's thread, since a launcher waits for them there.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        threading.Thread(target=self._listen, args=[wanted], name="tlpool-listen", daemon=True).start()
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def admit(self, profile: Profile) -> None:
         with self._lock:
@@ -81,33 +89,34 @@ class ServerDispatcher:
         )
         if state.code and state.code.digest not in self._sent_code:
             self._sent_code.add(state.code.digest)
-            self._send(state.code)
+            self._outbox.put(state.code)
         kernel = (str(recorded.source), recorded.kernel) if recorded else None
-        self._send(protocol.Submit(job, terms, state.call, state.timeout, state.priority, kernel))
+        self._outbox.put(protocol.Submit(job, terms, state.call, state.timeout, state.priority, kernel))
         state.future.add_done_callback(functools.partial(self._on_done, job))
 
     def close(self) -> None:
         with self._lock:
             self._is_over = True
-        self._server.close()
+        self._outbox.put(None)
         if self._own:
             self._own.close()
 
-    def _send(self, message: protocol.FromClient) -> None:
-        try:
-            self._server.send(message)
-        except ServerLost:
-            self._server.close()  # so that `_listen` hears of it
+    def _send(self, server: ServerConnection) -> None:
+        with contextlib.closing(server), contextlib.suppress(ServerLost):  # `_listen` then hears of it
+            while (message := self._outbox.get()) is not None:
+                server.send(message)
 
     def _on_done(self, job: int, future: Future[Result]) -> None:
         if future.cancelled() and self._jobs.pop(job, None) is not None:
             future.set_running_or_notify_cancel()  # wakes `wait` and `as_completed`
-            self._send(Cancel(job))
+            self._outbox.put(Cancel(job))
 
-    def _listen(self) -> None:
+    def _listen(self, wanted: identity.ServerIdentity) -> None:
         try:
+            server = ServerConnection(wanted)
+            threading.Thread(target=self._send, args=[server], name="tlpool-send", daemon=True).start()
             while True:
-                done = self._server.receive()
+                done = server.receive()
                 if state := self._jobs.get(done.id):
                     for warning in done.warnings:
                         self._warn_once(warning)
@@ -116,7 +125,7 @@ class ServerDispatcher:
                         state.future.set_result(result)
                         del self._jobs[done.id]
         except Exception as error:  # whatever it is, no caller may wait for ever
-            self._server.close()
+            self._outbox.put(None)
             self._take_over(error)
 
     def _take_over(self, error: Exception) -> None:
