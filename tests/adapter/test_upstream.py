@@ -1,6 +1,7 @@
 """The table of TileLang's names is whole, and true of each installed release."""
 
 import ast
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -88,8 +89,15 @@ def offences(text):
             upstream.rows(node.args[0].value)
 
 
+def may_touch_tilelang(file):
+    """Most of the simulation patches torch and other libraries, and names neither TileLang nor TVM."""
+    if file.startswith("adapter/simulated_gpu/"):
+        return bool(re.search(r"(import|from|modules\[\")\s*(tilelang|tvm)|upstream", SOURCES[file]))
+    return file.startswith("adapter/")
+
+
 def test_the_adapter_keeps_to_the_table():
-    found = {file: list(offences(text)) for file, text in SOURCES.items() if file.startswith("adapter/")}
+    found = {file: list(offences(text)) for file, text in SOURCES.items() if may_touch_tilelang(file)}
     del found["adapter/upstream.py"]
     assert {file: each for file, each in found.items() if each} == {}
 

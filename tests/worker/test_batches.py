@@ -15,7 +15,7 @@ def sweep(folder, monkeypatch, count, builds, priorities=None, lowering=True, **
     """Returns the nvccs that were primed, and the members of each run."""
     primes, runs = [], []
 
-    async def start(nvcc, library):
+    async def start(nvcc, library, copies_ahead):
         primes.append(nvcc)
         await asyncio.sleep(0.008)
 

@@ -18,7 +18,7 @@ def ciccs():
     found = []
     for process in processes.ours():
         with contextlib.suppress(psutil.Error):
-            if process.name() == "cicc":
+            if process.name() == "cicc" != process.parent().name():  # and not its waiting fork
                 found.append(process)
     return found
 

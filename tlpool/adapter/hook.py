@@ -54,7 +54,7 @@ def install(policy: Policy, simulated: Profile | None) -> None:
         fake_ops.on_fake_path = functools.partial(policy.tell, Notice.WARNING)
         capture.stand_in_type = stand_in.ProgramStandIn
         if device.is_rehearsal:
-            tilelang.JITKernel.__new__ = staticmethod(_stand_in)
+            upstream.patch("JITKernel.__new__", _stand_in)
         unsupported.on_error = lambda error: policy.tell(Notice.ERROR, f"{_ONLY_WITHOUT_A_GPU} {error}")
         return
     keys.install()

@@ -85,6 +85,7 @@ TABLE = (
     Name("tilelang.jit:JITImpl._kernel_cache", of_objects=True),
     Name("tilelang.jit:JITImpl._call_form_cache", of_objects=True),
     Name("tilelang.jit:JITKernel.__init__", "self func from_database ..."),
+    Name("tilelang.jit:JITKernel.__new__"),
     Name("tilelang.jit:JITKernel._resource_usage", None, _OPTIONAL, of_objects=True),
     Name(f"{_EAGER}.builder:JITFunc.get_tir", "self args kwargs"),
     Name(f"{_EAGER}.builder:JITFunc._is_lazy_style", "self args kwargs"),
@@ -118,6 +119,11 @@ TABLE = (
     Name("tilelang.utils.device:IS_CUDA", None, _OPTIONAL),
     Name("tilelang.profiler.bench:IS_CUDA", None, _OPTIONAL),
     Name("tvm.runtime:Device._GetDeviceAttr", "self device_type device_id attr_id"),
+    # Other libraries' kernels.
+    *(
+        Name(f"tvm_ffi{part}:load_module", "path ...", _OPTIONAL)
+        for part in ("", ".module", ".cpp.extension")
+    ),
     # Compilers.
     Name("tilelang.contrib.nvcc:subprocess", None, _OPTIONAL),
     Name("tilelang.contrib.nvcc:get_nvcc_compiler", ""),

@@ -9,6 +9,7 @@ from pathlib import Path
 
 SOURCE = Path(__file__).with_suffix(".cc")
 CHANNEL = "TLPOOL_PRIMED_CHANNEL"
+AHEAD = "TLPOOL_PRIMED_AHEAD"  # the next fork copies its memory while it waits, which doubles that
 # primed.cc knows these names.
 HEADERS = "headers.cu"
 HEADERS_FOR_MACROS = "macros.cu"

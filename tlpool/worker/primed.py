@@ -12,13 +12,14 @@ from pathlib import Path
 
 from tlpool.core.retry import RetryableError
 from tlpool.nvcc import host, merge, primed
-from tlpool.process import system
+from tlpool.process import capacity, system
 from tlpool.process.children import Children, ProcessGroup, tool_env
 from tlpool.process.output import Output
 
 MOST_KEPT = 4  # each holds about 0.4 GB
 IDLE_SECONDS = 120
 START_SECONDS = 60
+AMPLE_MEMORY = 8 << 30  # with this much free, a server spends 0.5 GB more on each for a shorter wait
 
 HeaderKey = tuple[tuple[str, ...], tuple[str, ...]]  # the flags, and the includes that must be equal
 
@@ -37,7 +38,7 @@ class PrimedNvcc:
         self._held = contextlib.ExitStack()
         self._held.callback(shutil.rmtree, self._folder, ignore_errors=True)
 
-    async def start(self, library: Path) -> None:
+    async def start(self, library: Path, copies_ahead: bool) -> None:
         headers, for_macros = self._folder / primed.HEADERS, self._folder / primed.HEADERS_FOR_MACROS
         for file in (headers, for_macros):
             file.write_text("".join(self.includes), encoding="utf-8")
@@ -46,6 +47,7 @@ class PrimedNvcc:
         # By descriptor, since LD_PRELOAD cannot name a path with a space in it.
         opened = self._held.enter_context(library.open("rb"))
         env = {**tool_env(self._folder), primed.CHANNEL: str(theirs.fileno())}
+        env |= {primed.AHEAD: "1"} if copies_ahead else {}
         env["LD_PRELOAD"] = f"{env.get('LD_PRELOAD', '')} /proc/{os.getpid()}/fd/{opened.fileno()}"
         with theirs:
             theirs.set_inheritable(True)
@@ -80,7 +82,7 @@ class PrimedNvcc:
                 held.callback(system.kill, pid)
                 ours.send(b"g")
                 status = await _number(ours)
-                await asyncio.get_running_loop().sock_recv(ours, 1)  # until it has gone
+                await asyncio.get_running_loop().sock_recv(ours, 1)  # until its last exit handler
                 return status == 0, output.take()
 
     def close(self) -> None:
@@ -91,6 +93,7 @@ class PrimedPool:
     """A primed nvcc for each of the last few sets of flags."""
 
     def __init__(self, children: Children, scratch: Path, is_on: bool, is_resident: bool = False) -> None:
+        self._is_resident = is_resident
         self._idle_seconds = math.inf if is_resident else IDLE_SECONDS  # a server has its own idle time
         self._children, self._scratch, self._is_on = children, scratch, is_on
         self._kept: dict[HeaderKey, PrimedNvcc] = {}  # least recently used first
@@ -120,7 +123,8 @@ class PrimedPool:
                 nvcc = PrimedNvcc(self._children, self._scratch, key[0], includes)
                 on_failure.callback(nvcc.close)
                 await self._built
-                await nvcc.start(self._library)
+                copies_ahead = self._is_resident and capacity.memory().available > AMPLE_MEMORY
+                await nvcc.start(self._library, copies_ahead)
                 on_failure.pop_all()
         except (OSError, RetryableError):
             self.give_up(key)

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch.utils._pytree import tree_leaves
 
+from tlpool.adapter import upstream
 from tlpool.adapter.simulated_gpu import imports, invented, tensors
 from tlpool.adapter.simulated_gpu.libraries import missing_driver
 
@@ -51,24 +52,16 @@ class _LoadedModule:
 
 
 def install() -> None:
-    imports.after_import("tvm_ffi", _wrap_loader)
+    imports.after_import("tvm_ffi", lambda _: upstream.patch("load_module", _load_module))
     imports.after_import("flashinfer.autotuner", _stop_tuning)
     for module, (owner, name) in _BUILDERS.items():
         imports.after_import(module, functools.partial(_skip_builder, owner, name))
 
 
-def _wrap_loader(tvm_ffi: Any) -> None:
-    stock = tvm_ffi.load_module
-
-    @functools.wraps(stock)
-    def load_module(*args: Any, **kwargs: Any) -> Any:
-        if sys._getframe(1).f_globals.get("__name__", "").partition(".")[0] in ("tvm", "tilelang"):
-            return stock(*args, **kwargs)
-        return _LoadedModule(missing_driver.with_stubs(stock)(*args, **kwargs))
-
-    for name in ("tvm_ffi", "tvm_ffi.module", "tvm_ffi.cpp.extension"):
-        if name in sys.modules:
-            vars(sys.modules[name])["load_module"] = load_module
+def _load_module(stock: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if sys._getframe(2).f_globals.get("__name__", "").partition(".")[0] in ("tvm", "tilelang"):
+        return stock(*args, **kwargs)
+    return _LoadedModule(missing_driver.with_stubs(stock)(*args, **kwargs))
 
 
 def _skip_builder(owner: str | None, name: str, module: Any) -> None:
