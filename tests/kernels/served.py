@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 import threading
 
 import tilelang
@@ -15,6 +16,11 @@ def refuse_to_compile():
         raise AssertionError(f"the program compiled {func.attrs['global_symbol']}")
 
     tilelang.JITKernel._compile_and_create_adapter = refuse
+
+
+def forget_kernels():
+    for cache in sys.modules["tilelang.cache"]._dispatch_map.values():
+        cache._memory_cache.clear()
 
 
 @contextlib.contextmanager

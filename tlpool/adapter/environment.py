@@ -7,8 +7,10 @@ import os
 import re
 import sys
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from tlpool.adapter import upstream
+from tlpool.adapter.releases import known
 from tlpool.core import gpus, headers
 from tlpool.errors import SetupError
 
@@ -87,6 +89,14 @@ def build_settings(names: Sequence[str] = BUILD_SETTINGS) -> dict[str, str]:
 def portable(env: Mapping[str, str]) -> dict[str, str]:
     """Without the variables that describe a machine or a process, or that tlpool sets."""
     return {name: value for name, value in env.items() if not _NODES_OWN.fullmatch(name)}
+
+
+def cache_roots() -> tuple[Path, ...]:
+    """Where the imported TileLang looks. It expands no `~`, and read HOME when it was imported."""
+    tilelang = sys.modules["tilelang"]
+    named = os.fspath(tilelang.env.TILELANG_CACHE_DIR)
+    parts = named.split(os.pathsep) if known.is_between(tilelang.__version__, first="0.1.16") else [named]
+    return tuple(Path(os.path.abspath(part)) for part in parts)
 
 
 def watch_cache(given: str | None, private: str | None = None) -> None:

@@ -9,10 +9,10 @@ from pathlib import Path
 
 from tlpool.adapter import environment
 from tlpool.adapter.user_code.tracebacks import explain
-from tlpool.cache.store import roots_from
 from tlpool.core import build_context
 from tlpool.core.recording import RecordedKernel
 from tlpool.core.request import Request
+from tlpool.intercept import interruptions
 from tlpool.process.session import Live
 from tlpool.results import Status, headline
 from tlpool.server import counts
@@ -21,8 +21,10 @@ from tlpool.server.counts import Counts
 _NO_DEADLINE = 1e6  # as in stock TileLang, in effect
 _REST_SECONDS = 300  # after a loss, or each miss would wait for a server that cannot work
 
-# The entries that this process has asked for, with the error if one overran. Each is counted once.
-_asked: dict[Path, str | None] = {}
+# What became of the entries that this process has asked for. Each is counted once.
+_provided: set[Path] = set()
+_left_to_program: set[Path] = set()
+_overruns: dict[tuple[Path, float | None], str] = {}  # by timeout too, since a later `enable` may allow more
 _explained: set[str] = set()  # the reasons for a fallback
 _lost = (-float("inf"), "")  # when, and why
 
@@ -38,23 +40,29 @@ class LivePolicy:
 
     def provide(self, entries: Sequence[str], make: Callable[[], RecordedKernel]) -> None:
         """Returns when the first entry is in the cache, or the program is to compile it."""
-        began, place = time.monotonic(), Path(entries[0])
+        began, place, found = time.monotonic(), Path(entries[0]), None
         try:
-            roots = roots_from(environment.setting(environment.CACHE_DIR))
+            roots = environment.cache_roots()
             place, *aliases = (roots[0] / entry for entry in entries)
-            if place not in _asked and not (_asked.keys() & aliases and place.exists()):
-                self._count(self._obtain(entries[0], roots, make), began)
-        except Fallback as fallback:
-            self.fall_back(fallback, began)
+            found = next((root / entries[0] for root in roots if os.path.lexists(root / entries[0])), None)
+            if place in _left_to_program or (found and _provided & {place, *aliases}):
+                return
+            if found and not _is_stale(found, make):
+                _provided.add(place)
+                return self._count(Counts(hits=1), began)
+            if (place, self._options.timeout) not in _overruns:
+                self._count(self._build(entries[0], roots, make()), began)
         except Exception as error:  # the program must not suffer for it
-            self.fall_back(Fallback("error", f"tlpool failed: {headline(explain(error))}"), began)
-        if overrun := _asked.setdefault(place, None):
+            interruptions.pass_on(error)
+            _left_to_program.add(place)
+            self.fall_back(_as_fallback(error, found), began)
+        if overrun := _overruns.get((place, self._options.timeout)):
             raise TimeoutError(overrun)
 
     def fall_back(self, fallback: Fallback, began: float | None = None) -> None:
         if fallback.reason not in _explained:
             _explained.add(fallback.reason)
-            self._say(f"{fallback.text} The program compiles by itself.")
+            self._say(fallback.text + " The program compiles by itself." * (fallback.reason != "stale"))
         self._count(Counts(misses=1, fallbacks=1, fallback_reasons={fallback.reason: 1}), began)
 
     def _count(self, more: Counts, began: float | None) -> None:
@@ -63,12 +71,9 @@ class LivePolicy:
         counts.add(more)
         self._on_count(more)
 
-    def _obtain(self, entry: str, roots: Sequence[Path], make: Callable[[], RecordedKernel]) -> Counts:
+    def _build(self, entry: str, roots: Sequence[Path], kernel: RecordedKernel) -> Counts:
         global _lost
-        found = next((root / entry for root in roots if os.path.lexists(root / entry)), None)
-        if found and not _is_stale(found, make):
-            return Counts(hits=1)
-        request = (kernel := make()).request
+        request, timeout = kernel.request, self._options.timeout
         if self._options.on_miss == "warn":
             self._say(f"{request} was not in the cache.")
         _require_buildable(request)
@@ -78,21 +83,31 @@ class LivePolicy:
         from tlpool.server import client, connection  # a program that only hits needs neither
 
         try:
-            result = client.build(kernel, roots, self._options.timeout or _NO_DEADLINE, self._options.address)
+            result = client.build(kernel, roots, timeout or _NO_DEADLINE, self._options.address)
         except connection.ServerLost as error:
+            interruptions.pass_on(error)
             _lost = time.monotonic(), str(error)
             raise Fallback("server", str(error)) from None
         if result.status is Status.TIMEOUT and not environment.is_overrun(result.error):
-            _asked[roots[0] / entry] = f"tlpool stopped compiling {request}. {result.error}"
+            _overruns[roots[0] / entry, timeout] = f"tlpool stopped compiling {request}. {result.error}"
             return Counts(misses=1, timeouts=1)
         if not result.ok:  # TileLang's own compile then raises TileLang's own error
             cause = headline(result.error).rstrip(".")
             raise Fallback("failed", f"The server could not build a kernel: {cause}.")
         if not any(os.path.isdir(root / entry) for root in roots):
             raise Fallback("failed", "The program cannot see an entry that the server built.")
+        _provided.add(roots[0] / entry)
         with contextlib.suppress(Exception):
             sys.stderr.write(result.log)  # TileLang's warnings about the kernel
         return Counts(misses=1, built=1) if result.status is Status.BUILT else Counts(misses=1, shared=1)
+
+
+def _as_fallback(error: Exception, stale: Path | None) -> Fallback:
+    if not isinstance(error, Fallback):
+        error = Fallback("error", f"tlpool failed: {headline(explain(error))}")
+    if stale and os.path.exists(stale):
+        return Fallback("stale", f"{error.text} TileLang loads the stale entry {stale} in its place.")
+    return error
 
 
 def _is_stale(entry: Path, make: Callable[[], RecordedKernel]) -> bool:

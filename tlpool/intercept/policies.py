@@ -14,11 +14,11 @@ import msgspec
 from tlpool.adapter import context, environment, kernel_files
 from tlpool.adapter.user_code.tracebacks import explain
 from tlpool.cache.lookup import Lookup
-from tlpool.cache.store import Cache, roots_from
+from tlpool.cache.store import Cache
 from tlpool.core import gpus, headers, recording, source_files
 from tlpool.core.request import Request
 from tlpool.errors import log
-from tlpool.intercept import live
+from tlpool.intercept import interruptions, live
 from tlpool.process.session import Live, Notice, Session
 from tlpool.server.counts import Counts
 
@@ -38,11 +38,12 @@ def on_request(make: Callable[[], Request], tuner: str | None, is_loaded: bool =
             if each.output:
                 _record(request, tuner, each, Path(each.output))
         if is_loaded and _is_checking():
-            finding = Lookup(Cache(roots_from(environment.setting(environment.CACHE_DIR)))).of(request)
+            finding = Lookup(Cache(environment.cache_roots())).of(request)
             if finding.status != "hit":
                 stop(Notice.MISS, finding.describe(str(request)))
         tell(Notice.ASKED, request.key)
     except Exception as error:  # the program must not suffer for it
+        interruptions.pass_on(error)
         tell(Notice.ERROR, f"A kernel could not be noted: {explain(error)}")
 
 

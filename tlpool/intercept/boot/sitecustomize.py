@@ -44,7 +44,7 @@ def _watch(sessions: str, package: str) -> None:
             if "tlpool" not in sys.modules:  # the program's Python need not have it installed
                 _load("tlpool", f"{package}/__init__.py", is_shared=True)
             from tlpool.intercept import attach
-        except (ImportError, SyntaxError) as error:
+        except (ImportError, SyntaxError, AttributeError) as error:  # as in too old a Python
             text = f"tlpool cannot work inside {sys.executable}: {error}. Install tlpool for that Python."
             if not _is_optional(sessions):
                 raise SystemExit(text) from None
