@@ -57,7 +57,7 @@ def test_the_server_builds_each_form_and_the_tuner_hands_over_all_at_once(tmp_pa
 def test_what_the_server_cannot_build_is_as_under_stock_and_a_hang_ends(tmp_path):
     os.mkfifo(header := tmp_path / "never.h")  # the compiler waits for ever to read it
     code = f"""
-        import re, sys, hostile, served, tilelang, tlpool
+        import re, signal, sys, hostile, served, tilelang, tlpool
         from forms import program
         broken = lambda: tilelang.compile(hostile.invalid_cuda())
         ours = served.error_of(broken)
@@ -69,8 +69,17 @@ def test_what_the_server_cannot_build_is_as_under_stock_and_a_hang_ends(tmp_path
         assert type(ours) is type(stocks) and text(ours) == text(stocks) and "no_such_function" in text(ours)
 
         tlpool.enable(gpu="H100", timeout=1)
-        hang = served.error_of(lambda: tilelang.compile(program(9), compile_flags=["-include", "{header}"]))
+        flags = ["-include", "{header}"]
+        hang = served.error_of(lambda: tilelang.compile(program(9), compile_flags=flags))
         assert type(hang) is TimeoutError and "deadline of 1 s" in str(hang), hang
+
+        tlpool.enable(gpu="H100")  # with no deadline it is tried again, until the program's own alarm
+        for own in (TimeoutError("alarm"), ValueError("alarm")):
+            def ring(*_):
+                raise own
+            signal.signal(signal.SIGALRM, ring)
+            signal.alarm(1)
+            assert served.error_of(lambda: tilelang.compile(program(9), compile_flags=flags)) is own
 
         tilelang.register_cuda_postproc(lambda code, _: "// stamped\\n" + code)
         for _ in range(2):
@@ -89,13 +98,13 @@ def test_each_client_gets_its_own_folder_and_cache_and_an_edited_header_is_notic
     code = """
         import os, tlpool
         tlpool.enable(gpu="cpu")
-        import including, pathlib, scaled, served, tilelang, torch
+        import including, pathlib, scaled, served, shutil, tilelang, torch
         served.refuse_to_compile()
 
         def factor_in(folder):
             if not (pid := os.fork()):
                 os.chdir(folder)
-                tilelang.env.TILELANG_CACHE_DIR = os.path.abspath("cache")
+                tilelang.env.TILELANG_CACHE_DIR = "~/cache"  # to TileLang, a folder named ~
                 kernel = tilelang.compile(scaled.program(1), compile_flags=["-include host.h"])
                 kernel(x := torch.ones(64))
                 os._exit(int(x[0]))
@@ -104,10 +113,20 @@ def test_each_client_gets_its_own_folder_and_cache_and_an_edited_header_is_notic
         assert [ended() for ended in [factor_in("a"), factor_in("b")]] == [2, 3]
         including.write(pathlib.Path("a").absolute(), 5.0)
         assert [ended() for ended in [factor_in("a"), factor_in("b")]] == [5, 3]
+        pathlib.Path("a/host.h").write_text("#error broken")
+        assert factor_in("a")() == 5
+
+        for _ in range(2):
+            tilelang.compile(scaled.program(1), compile_flags=["-include b/host.h"])
+            shutil.rmtree(tilelang.env.TILELANG_CACHE_DIR)
+            served.forget_kernels()
     """
-    subprocess.run(python(code), cwd=tmp_path, env=commands.environment(), check=True)
+    done = subprocess.run(
+        python(code), cwd=tmp_path, env=commands.environment(), capture_output=True, text=True
+    )
+    assert done.returncode == 0 and "TileLang loads the stale entry" in done.stderr, done.stderr
     found = counts.read()
-    assert (found.built, found.hits, found.fallbacks) == (3, 1, 0)
+    assert (found.built, found.hits, found.fallback_reasons) == (5, 1, {"stale": 1})
 
 
 def test_a_recording_is_built_ahead_and_on_miss_names_or_stops(tmp_path, cache):
@@ -147,20 +166,25 @@ def test_enable_builds_a_sweep_ahead_while_the_program_imports_tilelang(tmp_path
 def test_warm_check_and_a_pool_use_the_server_that_is_up(tmp_path, cache):
     (tmp_path / "k.py").write_text(
         "import os, psutil, forms\n"
+        "EXTRA = len(os.listdir(os.path.dirname(__file__) + '/extra'))\n"
         "def k(n):\n"
         "    assert any('tlpool.server.main' in each.cmdline() for each in psutil.Process().parents())\n"
-        "    return forms.lazy(n + int(os.environ.get('MORE', 0)))\n"
+        "    return forms.lazy(n + EXTRA + sum(int(os.getenv(x, 0)) for x in ('MORE', 'CUDA_MORE')))\n"
     )
+    (tmp_path / "extra").mkdir()
     (tmp_path / "s.toml").write_text('gpus = ["cpu"]\n[[kernel]]\nname = "k.py:k"\ngrid = { n = [1, 2] }')
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(stock.KERNELS)
-        patch.setenv("MORE", "10")
+        patch.setenv("MORE", "4")
+        patch.setenv("CUDA_MORE", "6")
         with tlpool.Pool("cpu", server=True) as pool:
             result = pool.submit(tlpool.Job(f"{tmp_path}/k.py:k", [1])).result()
     assert result.artifacts[0].params[0].shape == (11,) and result.artifacts[0].path.is_relative_to(cache)
     assert "2 miss" in commands.tlpool("check", "s.toml", cwd=tmp_path, status=1).stdout
     assert "1 built" in commands.tlpool("warm", "s.toml", "-k", "N=2", cwd=tmp_path).stdout
-    assert "1 hit, 1 miss" in commands.tlpool("check", "s.toml", cwd=tmp_path, status=1).stdout
+    (tmp_path / "extra" / "one").touch()  # no file that the module read has changed
+    checked = commands.tlpool("check", "s.toml", cwd=tmp_path, status=1).stdout
+    assert "1 hit, 1 miss" in checked and re.search(r"^miss .*n=2", checked, re.M), checked
     assert len(entries(cache)) == 2
 
 

@@ -105,6 +105,18 @@ def test_an_edited_package_or_a_new_one_is_an_upgrade(tmp_path):
     assert len({first, second, identity.digest(watched)}) == 3
 
 
+def test_an_edit_to_a_checkout_of_tilelang_or_to_other_templates_is_an_upgrade(tmp_path, monkeypatch):
+    monkeypatch.setattr(identity.known, "package_folder", lambda: tmp_path / "tilelang")
+    monkeypatch.setenv("TL_TEMPLATE_PATH", str(tmp_path / "own"))
+    watched = identity.current().watched
+    digests = {identity.digest(watched)}
+    for name in ("build/lib/libtilelang.so", "src/tl_templates/cuda/copy.h", "own/tl_templates/cuda/copy.h"):
+        (tmp_path / name).parent.mkdir(parents=True)
+        digests.add(identity.digest(watched))
+        (tmp_path / name).touch()
+        assert identity.digest(watched) not in digests
+
+
 def test_stats_reads_the_stored_counts_adds_to_them_and_zeroes_them(home):
     home.mkdir(0o700)
     shutil.copy(stock.ROOT / "tests" / "samples" / counts.FILE, home)

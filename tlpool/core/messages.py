@@ -43,7 +43,7 @@ class Origin(msgspec.Struct, frozen=True):
     module: str | None  # None if the kernel travels by value
     file: str | None  # set if the module was named by its file
     path: tuple[str, ...]  # the caller's own folders, to go on sys.path
-    code: str | None = None  # the digest of a `Code`, on a cluster
+    code: str | None = None  # the digest of a `Code` on a cluster, or the name of a server's client
     linked: str | None = None  # another path to the file, through a symbolic link
 
 

@@ -91,6 +91,15 @@ class Dispatcher:
         self._events.put(partial(self._accept, job, state))
         state.future.add_done_callback(partial(self._on_done, job))
 
+    def forget(self, code: str) -> None:
+        """Have the workers end the imports of an origin's `code`."""
+
+        def tell() -> None:
+            for worker in self._workers:
+                self.fleet.send(worker, messages.Forget(code))
+
+        self._events.put(tell)
+
     def close(self) -> None:
         self._events.put(None)
         if threading.current_thread() is not self._thread:

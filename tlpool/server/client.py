@@ -12,6 +12,8 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, InvalidStateError
 from pathlib import Path
 
+from msgspec import structs
+
 from tlpool.adapter import toolchain
 from tlpool.core.gpus import Profile
 from tlpool.core.messages import Cancel
@@ -51,6 +53,7 @@ class ServerDispatcher:
         limits.idle_seconds()
         wanted = identity.current(address)
         self.env, self.ships_code = wanted.env, bool(address)
+        self._variables = {} if address else identity.job_variables()
         self._outbox: queue.SimpleQueue[protocol.FromClient | None] = queue.SimpleQueue()
         self._make_own = make_own
         self._own: JobTaker | None = None
@@ -91,7 +94,11 @@ class ServerDispatcher:
             self._sent_code.add(state.code.digest)
             self._outbox.put(state.code)
         kernel = (str(recorded.source), recorded.kernel) if recorded else None
-        self._outbox.put(protocol.Submit(job, terms, state.call, state.timeout, state.priority, kernel))
+        call, given_env = state.call, state.call.environment
+        if not recorded:
+            own = structs.replace(given_env, env=self._variables | given_env.env)
+            call = structs.replace(call, environment=own)
+        self._outbox.put(protocol.Submit(job, terms, call, state.timeout, state.priority, kernel))
         state.future.add_done_callback(functools.partial(self._on_done, job))
 
     def close(self) -> None:

@@ -10,7 +10,7 @@ import os
 import re
 import shutil
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import msgspec
@@ -30,8 +30,12 @@ _READ_AT_START = re.compile(
 _OF_ONE_CLIENT = re.compile(
     r"TLPOOL_(SESSIONS|WORKER|SERVER_\w+)|TILELANG_(CACHE_DIR|TMP_DIR|\w*DISABLE_CACHE|PRINT_ON_COMPILATION)"
 )
+# Of the rest that describe a process, those that a job's code may read. The server has none of them.
+_FOR_JOBS = re.compile(
+    r"PWD|HOSTNAME|(CUDA|HIP|PYTORCH|TORCHINDUCTOR|RAY)_(?!VISIBLE_DEVICES|NVML_BASED_CUDA_CHECK)\w+"
+)
 _PACKAGES = ("tlpool", "tilelang", "torch", "tvm_ffi")
-_CODE = (".py", ".so", ".h", ".cc", ".toml")
+_CODE = (".py", ".so", ".h", ".cuh", ".hpp", ".cc", ".toml")
 
 
 class ServerIdentity(msgspec.Struct, frozen=True):
@@ -65,12 +69,17 @@ def current(address: str | None = None) -> ServerIdentity:
     env["PYTHONPATH"] = os.pathsep.join(path)
     nvcc = str(found) if (found := toolchain.find_nvcc()) else None
     tools = filter(None, (_python(), nvcc, shutil.which(os.environ.get("CXX", "g++"))))
-    watched = (*tools, str(tilelang), str(Path(__file__).parents[1]), *path)
+    watched = (*tools, str(tilelang), *_outside(tilelang, env), str(Path(__file__).parents[1]), *path)
     status = Path("/proc/self/status").read_text()
     process = (*re.findall(r"^(?:Umask|Gid|Groups):.*", status, re.M), os.readlink("/proc/self/ns/mnt"))
     return ServerIdentity(
         _python(), str(tilelang), nvcc, address, env, process, watched, _as_first_seen(watched)
     )
+
+
+def job_variables() -> dict[str, str]:
+    """What a pool's own workers would inherit, and neither the server nor a job has otherwise."""
+    return {name: value for name, value in os.environ.items() if _FOR_JOBS.fullmatch(name)}
 
 
 def digest(watched: Sequence[str]) -> str:
@@ -88,10 +97,18 @@ def _python() -> str:
     return usual if os.path.realpath(usual) == os.path.realpath(sys.executable) else sys.executable
 
 
+def _outside(tilelang: Path, env: Mapping[str, str]) -> list[str]:
+    """TileLang's libraries and templates, if not in its package. A final slash has every file watched."""
+    folders = [f"{env['TL_TEMPLATE_PATH']}/tl_templates/"] if "TL_TEMPLATE_PATH" in env else []
+    if not (tilelang / "3rdparty").exists():  # by this TileLang knows that it runs from a checkout
+        folders += [f"{tilelang.parent}/{part}/" for part in ("build/lib", "src/tl_templates")]
+    return folders
+
+
 def _stamps(path: str) -> Iterator[tuple[str, object]]:
     if not os.path.isdir(path):
         yield path, stamp(path)
-    elif not os.path.exists(f"{path}/__init__.py"):
+    elif not (path.endswith(os.sep) or os.path.exists(f"{path}/__init__.py")):
         yield from ((name, 0) for name in _distributions(path))
     else:
         for folder, folders, files in os.walk(path):

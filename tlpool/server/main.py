@@ -13,16 +13,18 @@ import signal
 import socket
 import sys
 import time
+import uuid
 from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
 
 import msgspec
+from msgspec import structs
 
 from tlpool.adapter import environment
 from tlpool.cache.store import Cache
 from tlpool.core import gpus
-from tlpool.core.messages import Cancel, Code, Heartbeat
+from tlpool.core.messages import Call, Cancel, Code, Heartbeat
 from tlpool.core.recording import Recorded
 from tlpool.dispatch.destination import Destination
 from tlpool.dispatch.dispatcher import Dispatcher
@@ -49,11 +51,17 @@ class _Client:
         self._writer = writer
         self.jobs: dict[int, JobFuture] = {}
         self.code: dict[str, Code] = {}
+        self.imports: str | None = None  # the name of its modules in the worker
         self.submission = functools.lru_cache(_SUBMISSIONS_KEPT)(_submission)
 
     def tell(self, reply: protocol.FromServer) -> None:
         if not self._writer.is_closing():
             self._writer.write(framing.frame(framing.encode(reply)))
+
+    def with_own_imports(self, call: Call) -> Call:
+        """Another client's import may rest on what has changed since, such as an installed library."""
+        self.imports = self.imports or uuid.uuid4().hex
+        return structs.replace(call, origin=structs.replace(call.origin, code=self.imports))
 
     def beat(self) -> None:
         if not self._writer.transport.get_write_buffer_size():  # a stopped client reads nothing
@@ -141,6 +149,8 @@ class Server:
                 self._clients.remove(client)
                 self._used = time.monotonic()
                 cancel_all(list(client.jobs.values()))
+                if client.imports:
+                    self._dispatcher.result().forget(client.imports)
 
     async def _take(self, command: protocol.FromClient, client: _Client) -> None:
         if isinstance(command, Code):
@@ -158,6 +168,8 @@ class Server:
             kernel = command.recorded and Recorded(Path(command.recorded[0]), command.recorded[1])
             future = client.jobs[command.id] = JobFuture(Job(kernel), profile.name)
             code = client.code.get(call.origin.code or "")
+            if not (kernel or call.origin.code):
+                call = client.with_own_imports(call)
             state = JobState(future, call, code, command.timeout, command.priority, submission)
             answer = functools.partial(self._answer, client, command.id, state)
             future.add_done_callback(
