@@ -11,7 +11,7 @@ from tests.support import commands, stock
 
 pytestmark = pytest.mark.slow
 SUITE = """
-import os, pathlib, pytest, torch
+import logging, os, pathlib, pytest, torch
 from kernels import plus_one
 
 IS_REHEARSAL = "simulated_gpu.functions" in str(torch.overrides._get_current_function_mode_stack())
@@ -20,6 +20,7 @@ IS_REHEARSAL = "simulated_gpu.functions" in str(torch.overrides._get_current_fun
 def test_kernel(n, tmp_path):
     with open("runs", "a") as file:
         print("rehearsal" if IS_REHEARSAL else "real", file=file)
+    logging.warning("rehearsal " * 99 if IS_REHEARSAL else "real")
     (tmp_path / "result").write_text(plus_one(n).get_kernel_source())
     assert "__global__" in (tmp_path / "result").read_text()
 
@@ -42,10 +43,11 @@ def run(folder, *words, status=1, version=commands.NEWEST):
 @pytest.mark.parametrize(("version", "processes"), list(zip(commands.tested_releases(), "02", strict=False)))
 def test_the_rehearsal_runs_first_and_the_verdicts_are_the_real_runs(server, tmp_path, version, processes):
     flags = ("--tlpool", "--tlpool-gpu=H100", "-n", processes, "--basetemp=tmp", "--junitxml=verdicts.xml")
-    said = run(tmp_path, *flags, version=version)
+    said = run(tmp_path, *flags, "--log-file=log", version=version)
     assert "1 failed, 3 passed" in said and "tlpool: rehearsed 4 of 4 tests to the end" in said
     assert re.search(r"tlpool: .*3 built ahead.* 0 fallbacks|tlpool: .*0 fallbacks.*3 built ahead", said)
     assert (tmp_path / "runs").read_text().split() == ["rehearsal"] * 3 + ["real"] * 3
+    assert "rehearsal" not in (tmp_path / "log").read_text()
     assert "test_wrong" in (tmp_path / ".pytest_cache" / "v" / "cache" / "lastfailed").read_text()
     assert all("__global__" in file.read_text() for file in tmp_path.glob("tmp/**/result"))
 

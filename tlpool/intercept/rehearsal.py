@@ -53,6 +53,11 @@ class Rehearsal:
         with self._held:
             self.stop()
 
+    @property
+    def has_begun(self) -> bool:
+        """Whether it is past its imports, which show no progress."""
+        return bool(self._journal.heard[Notice.COVERAGE])
+
     def stop(self) -> None:
         if self._program.poll() is None:
             with contextlib.suppress(psutil.NoSuchProcess):

@@ -9,7 +9,13 @@ import pytest
 from tlpool.errors import SetupError
 
 # A rehearsal spreads the tests itself, has no terminal, and must not touch the real run's files.
-_IN_A_REHEARSAL = {"numprocesses": 0, "basetemp": None, "usepdb": False, "trace": False, "no_cov": True}
+_IN_A_REHEARSAL = {
+    "numprocesses": 0,
+    "no_cov": True,
+    "log_file": os.devnull,
+    **dict.fromkeys(("usepdb", "trace", "cacheclear", "json_report"), False),
+    **dict.fromkeys(("basetemp", "pastebin", "report_log", "htmlpath", "allure_report_dir")),
+}
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -45,11 +51,11 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
         raise pytest.UsageError(f"tlpool: {error}") from None
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_cmdline_main(config: pytest.Config) -> Generator[None, Any, Any]:
+@pytest.hookimpl(hookwrapper=True)  # an old pluggy lacks `wrapper`, and would fail in every run
+def pytest_cmdline_main(config: pytest.Config) -> Generator[None, Any, None]:
     if config.option.tlpool and _is_simulated(config):
         vars(config.option).update(_IN_A_REHEARSAL)
-    return (yield)
+    yield
 
 
 def _is_simulated(config: pytest.Config) -> bool:

@@ -24,6 +24,7 @@ from tlpool.server.ahead import Ahead
 from tlpool.wording import counted, printable
 
 _QUIET_SECONDS = 10  # after which the real tests no longer wait for the rehearsal
+_START_SECONDS = 60  # in their place, until it has collected the tests
 
 
 class ServedRun:
@@ -76,7 +77,8 @@ class ServedRun:
         """A test should not run beside its own rehearsal, since both may use one file or port."""
         began = time.monotonic()
         while self._rehearsal and not self._has_rehearsed.wait(0.1):
-            if time.monotonic() > max(began, self._rehearsal.last_progress) + _QUIET_SECONDS:
+            patience = _QUIET_SECONDS if self._rehearsal.has_begun else _START_SECONDS
+            if time.monotonic() > max(began, self._rehearsal.last_progress) + patience:
                 break
         return (yield)
 
