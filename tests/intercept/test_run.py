@@ -120,13 +120,15 @@ def test_each_client_gets_its_own_folder_and_cache_and_an_edited_header_is_notic
             tilelang.compile(scaled.program(1), compile_flags=["-include b/host.h"])
             shutil.rmtree(tilelang.env.TILELANG_CACHE_DIR)
             served.forget_kernels()
+        tilelang.env.TILELANG_CACHE_DIR = ":other"  # the empty path is not the working folder
+        assert type(served.error_of(lambda: tilelang.compile(scaled.program(1)))) is ValueError
     """
     done = subprocess.run(
         python(code), cwd=tmp_path, env=commands.environment(), capture_output=True, text=True
     )
     assert done.returncode == 0 and "TileLang loads the stale entry" in done.stderr, done.stderr
     found = counts.read()
-    assert (found.built, found.hits, found.fallback_reasons) == (5, 1, {"stale": 1})
+    assert (found.built, found.hits, found.fallback_reasons) == (5, 1, {"stale": 1, "error": 1})
 
 
 def test_a_recording_is_built_ahead_and_on_miss_names_or_stops(tmp_path, cache):

@@ -95,7 +95,10 @@ def cache_roots() -> tuple[Path, ...]:
     """Where the imported TileLang looks. It expands no `~`, and read HOME when it was imported."""
     tilelang = sys.modules["tilelang"]
     named = os.fspath(tilelang.env.TILELANG_CACHE_DIR)
-    parts = named.split(os.pathsep) if known.is_between(tilelang.__version__, first="0.1.16") else [named]
+    if not known.is_between(tilelang.__version__, first="0.1.16"):
+        return (Path(os.path.abspath(named)),)
+    if not all(parts := named.split(os.pathsep)):
+        raise SetupError(f"The cache directory {named!r} has an empty path in it.")
     return tuple(Path(os.path.abspath(part)) for part in parts)
 
 
