@@ -102,5 +102,7 @@ def staged():
 
 def after_starting_the_driver():
     """As a library does that asks the driver itself."""
-    assert ctypes.CDLL("libcuda.so.1").cuInit(0) == 100  # CUDA_ERROR_NO_DEVICE
+    assert ctypes.CDLL("libcuda.so.1").cuInit(0) == 0  # the simulation answers for it
+    as_native_code_sees_it = ctypes.CDLL("driver", handle=ctypes._dlopen("libcuda.so.1"))
+    assert as_native_code_sees_it.cuInit(0) == 100  # CUDA_ERROR_NO_DEVICE
     return add()
