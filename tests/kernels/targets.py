@@ -1,5 +1,6 @@
 """Kernels that take their target and backend from the environment, or fix their own."""
 
+import _ctypes
 import ctypes
 
 import tilelang
@@ -103,6 +104,6 @@ def staged():
 def after_starting_the_driver():
     """As a library does that asks the driver itself."""
     assert ctypes.CDLL("libcuda.so.1").cuInit(0) == 0  # the simulation answers for it
-    as_native_code_sees_it = ctypes.CDLL("driver", handle=ctypes._dlopen("libcuda.so.1"))
+    as_native_code_sees_it = ctypes.CDLL("driver", handle=_ctypes.dlopen("libcuda.so.1"))
     assert as_native_code_sees_it.cuInit(0) == 100  # CUDA_ERROR_NO_DEVICE
     return add()

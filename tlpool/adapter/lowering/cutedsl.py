@@ -13,6 +13,7 @@ from tilelang import tvm
 from tlpool.adapter import upstream
 from tlpool.adapter.lowering.backends import Compiled
 from tlpool.adapter.simulated_gpu import stand_in
+from tlpool.adapter.simulated_gpu.libraries import cute_kernels
 from tlpool.adapter.user_code.tracebacks import explain
 from tlpool.core.request import Usage
 from tlpool.nvcc import cubin
@@ -54,7 +55,7 @@ def _cubin_for_any_sizes(kernel: Any) -> bytes:
 
 def _compile(adapter: Any, arguments: list[Any]) -> bytes:
     os.environ["CUTE_DSL_ARCH"] = str(adapter.target.attrs["arch"])  # or it would start the driver to ask
-    module = adapter.pymodule
+    module, cute_kernels.is_lowering = adapter.pymodule, True
 
     def generate_only(generate: Any, *args: Any) -> NoReturn:
         generate(*args)

@@ -8,6 +8,8 @@ import torch
 
 from tlpool.adapter.simulated_gpu import imports, tensors
 
+is_lowering = False  # then the kernel is TileLang's, and tlpool wants its cubin
+
 
 class _UncompiledFunction:
     def __call__(self, *args: Any, **kwargs: Any) -> None:
@@ -23,7 +25,10 @@ def install() -> None:
 
 
 def _skip_compiling(compiler: Any) -> None:
-    compiler.CompileCallable.__call__ = lambda *_, **__: _UncompiledFunction()
+    stock = compiler.CompileCallable.__call__
+    compiler.CompileCallable.__call__ = lambda *args, **kwargs: (
+        stock(*args, **kwargs) if is_lowering else _UncompiledFunction()
+    )
 
 
 def _accept_simulated(runtime: Any) -> None:
