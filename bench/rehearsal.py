@@ -1,7 +1,7 @@
 """`python -m bench.rehearsal FOLDER [STEP...]`: a rehearsal beside the real run of unmodified programs.
 
 FOLDER holds the unpacked source distributions of TileLang and TileKernels. Each step leaves its result
-in --results, so a machine with no GPU can rehearse and one with an H100 can do the rest. Use the same
+in --results, so a machine with no GPU can do `find` and one with an H100 can do the rest. Use the same
 FOLDER on both, since some kernels hold the path of their source.
 """
 
@@ -22,8 +22,9 @@ from unittest import mock
 from xml.etree import ElementTree
 
 from bench.measure import ROOT
+from tlpool.core import recording
 
-STEPS = ("cold", "rehearse", "warm", "plugin", "report")
+STEPS = ("find", "cold", "rehearse", "warm", "plugin", "report")
 _SCRIPTS = (
     "quickstart.py",
     "gemm/example_gemm_persistent.py",
@@ -83,13 +84,21 @@ class Runner:
             subprocess.run([sys.executable, "-m", "tlpool", "server", "stop"], cwd=ROOT, check=True)
 
     def rehearse(self) -> None:
-        step = "rehearse" if shutil.which("nvidia-smi") else "rehearse-no-gpu"
         report = self.results / f"{self.name}.report.json"
         warm = [sys.executable, "-m", "tlpool", "warm", "-g", "H100", f"--report={report}", "--"]
-        measured = self.run(step, "rehearsed", [*warm, *self.command()])
+        measured = self.run("rehearse", "rehearsed", [*warm, *self.command()])
         measured |= {name: json.loads(report.read_text())[name] for name in ("counts", "rehearsals")}
         report.unlink()
-        self.save(step, measured)
+        self.save("rehearse", measured)
+
+    def find(self) -> None:
+        """The rehearsal's kernels, without their builds."""
+        file = self.results / f"{self.name}.tlrec"
+        file.unlink(missing_ok=True)
+        record = [sys.executable, "-m", "tlpool", "record", "-g", "H100", "-o", str(file), "--"]
+        measured = self.run("find", "unused", [*record, *self.command()])
+        measured["built"] = {each.request.key: each.request.name for each in recording.read(file)}
+        self.save("find", measured)
 
     def run(self, step: str, cache_name: str, command: list[str]) -> dict:
         cache = self.options.caches / f"{self.name}.{cache_name}"
@@ -114,16 +123,16 @@ class Runner:
 
     def save(self, step: str, measured: dict) -> None:
         (self.results / f"{self.name}.{step}.json").write_text(json.dumps(measured))
-        print(f"{self.name}, {step}: {measured['seconds']:.1f} s, {len(measured['built'])} kernels built")
+        print(f"{self.name}, {step}: {measured['seconds']:.1f} s, {len(measured['built'])} new kernels")
 
     def report(self) -> None:
         files = self.results.glob(f"{self.name}.*.json")
         steps = {file.stem.partition(".")[2]: json.loads(file.read_text()) for file in sorted(files)}
         cold = steps.get("cold")
         for step, its in steps.items():
-            line = f"{self.name}, {step}: {its['seconds']:.1f} s, {len(its['built'])} kernels built"
+            line = f"{self.name}, {step}: {its['seconds']:.1f} s, {len(its['built'])} new kernels"
             print(f"{line}, status {its['status']}, largest process {its['largest_process_gib']:.2f} GiB")
-            if step.startswith("rehearse") and cold:
+            if step in ("find", "rehearse") and cold:
                 missed = {key: name for key, name in cold["built"].items() if key not in its["built"]}
                 total = len(cold["built"])
                 print(f"  found {total - len(missed)} of the real run's {total}")
