@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 
+import torch
 from forms import lazy
 
 
@@ -40,7 +41,7 @@ def catches(what):
         if what == "attribute":
             kernel.get_kernel_source()
         elif what == "value":
-            kernel(None).sum().item()
+            kernel(torch.empty(1, device="meta")).sum().item()
         elif what == "nothing":
             assert not hasattr(kernel, "no_kernel_has_this")
         lazy(2)

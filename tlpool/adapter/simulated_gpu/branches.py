@@ -2,6 +2,7 @@
 
 import dis
 import functools
+import itertools
 import math
 import re
 import sys
@@ -33,7 +34,9 @@ def choose(frame: FrameType, likely: bool) -> bool:
     _taken[site] += 1
     if _taken[site] % _TURNS:
         return likely
-    callers = [each for each, _ in traceback.walk_stack(frame) if frames.is_the_programs(each)]
+    stack = (each for each, _ in traceback.walk_stack(frame))
+    in_the_test = itertools.takewhile(lambda each: each.f_globals.get("__package__") != "_pytest", stack)
+    callers = filter(frames.is_the_programs, in_the_test)
     is_waiting = any(_is_in_while(each.f_code, each.f_lasti) for each in (frame, *callers))
     return likely != (is_waiting or _taken[site] % _TURNS_WITHOUT_WHILE == 0)
 
