@@ -1,6 +1,7 @@
 """`tlpool warm -- COMMAND`, on programs that were written for a GPU."""
 
 import json
+import re
 import shutil
 import signal
 import subprocess
@@ -10,7 +11,7 @@ import types
 import psutil
 import pytest
 
-from tests.support import commands, stock
+from tests.support import commands, loopback, stock
 from tests.support.commands import tlpool
 from tlpool.process import capacity
 
@@ -157,6 +158,16 @@ def test_a_kernel_that_fails_to_build_decides_the_status(tmp_path):
 def test_a_command_that_gives_nothing_says_why(tmp_path, words, status, message):
     done = tlpool("warm", "-g", "H100", "--cache-dir", tmp_path, *words, status=status)
     assert message in done.stdout + done.stderr
+
+
+def test_with_an_address_the_cluster_builds(tmp_path):
+    settings, report = script(tmp_path), tmp_path / "report.json"
+    with loopback.cluster() as cluster:
+        cluster.add()
+        flags = ("-g", "H100", "--address", cluster.address, "--report", report)
+        tlpool("warm", *flags, "--", sys.executable, "main.py", **settings)
+    (result,) = json.loads(report.read_text())["results"]
+    assert result["status"] == "built" and re.fullmatch("[0-9a-f]{56}", result["node"])  # Ray's id for it
 
 
 def test_sigterm_ends_the_program_too(tmp_path):
