@@ -1,19 +1,16 @@
 """Building kernels that a program may soon ask for. A kernel that a program waits for goes first."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from concurrent.futures import Future
-from pathlib import Path
 
 from tlpool.adapter import environment
 from tlpool.cache.store import Cache, roots_from
-from tlpool.core.recording import RecordedKernel
 from tlpool.dispatch.executor import DEFAULT_TIMEOUT, Executor, JobGroup
 from tlpool.errors import SetupError, log
 from tlpool.results import Result, Status
 from tlpool.server import counts, protocol
 from tlpool.server.client import ServerDispatcher
-from tlpool.sources import job_groups
 
 
 class Ahead:
@@ -36,9 +33,6 @@ class Ahead:
         except (SetupError, RuntimeError) as error:
             if not self._executor.closed:
                 log.warning(f"{error} Some kernels are not built ahead.")
-
-    def add_recorded(self, path: Path, kernels: Sequence[RecordedKernel]) -> None:
-        self.add(job_groups.of_recorded(path, kernels))
 
     def finish(self) -> None:
         """No more will be added. The server may go idle once the rest is built."""

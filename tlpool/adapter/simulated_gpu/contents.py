@@ -152,11 +152,11 @@ class Operation:
         return results
 
 
-def snapshot(tensor: Any, is_exact: bool = True) -> TensorView | None:
+def snapshot(tensor: Any) -> TensorView | None:
     """Of a real tensor, unless that is too large to keep. Large floats are data, and seldom give a size."""
     size = tensor.numel() * tensor.element_size()
     limit = MAX_ELEMENTS // 16 if tensor.is_floating_point() else MAX_ELEMENTS
     if tensor.numel() > limit or (size > _ALWAYS_HELD_BYTES and _held_bytes + size > _MAX_HELD_BYTES):
         return None
     copy = tensor.detach().clone()
-    return TensorView.of(copy, StorageContents(size, copy.untyped_storage(), is_exact=is_exact))
+    return TensorView.of(copy, StorageContents(size, copy.untyped_storage()))

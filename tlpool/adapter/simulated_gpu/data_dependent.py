@@ -30,9 +30,7 @@ def run(op: Any, args: Any, kwargs: dict[str, Any], device: Any) -> Any:
     if op is _aten.nonzero.default and memory.known(args[0]) is None:
         invented.note("the number of elements that a mask selects")
         count = args[0].numel() if memory.guess(args[0]) else 0
-        result = torch.empty(count, args[0].dim(), dtype=torch.int64, device="meta")
-        memory.mark(result.untyped_storage(), device)
-        return result
+        return _unknown((count, args[0].dim()), torch.int64, device)
     if op in (_aten.equal.default, _aten.allclose.default) and any(memory.known(x) is None for x in args[:2]):
         invented.note("a comparison of tensors")
         return True
@@ -48,18 +46,20 @@ def _tally_of_unknown(op: Any, args: Any, kwargs: dict[str, Any], device: Any) -
     def first(tensor: Any) -> Any:
         return memory.read(tensor)[0].as_strided([1], [1])
 
-    def unknown(like: Any, shape: Any) -> Any:
-        made = torch.empty(shape, dtype=like.dtype, device="meta")
-        memory.mark(made.untyped_storage(), device)
-        return made
-
     result = op(*tree_map_only(torch.Tensor, first, args), **kwargs)
     if op is _aten.bincount.default:
-        return unknown(result, result.shape)
+        return _unknown(result.shape, result.dtype, device)
     if op is _aten.repeat_interleave.Tensor:
-        return unknown(result, result.numel() * args[0].numel())
+        return _unknown(result.numel() * args[0].numel(), result.dtype, device)
     values, inverse, counts = result
-    return tuple(map(unknown, result, (values.shape, args[0].shape if inverse.numel() else 0, counts.shape)))
+    shapes = values.shape, args[0].shape if inverse.numel() else 0, counts.shape
+    return tuple(_unknown(shape, each.dtype, device) for each, shape in zip(result, shapes, strict=True))
+
+
+def _unknown(shape: Any, dtype: Any, device: Any) -> Any:
+    made = torch.empty(shape, dtype=dtype, device="meta")
+    memory.mark(made.untyped_storage(), device)
+    return made
 
 
 def upload(real: Any, device: Any, is_known: bool) -> Any:

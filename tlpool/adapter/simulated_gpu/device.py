@@ -163,7 +163,8 @@ def attribute(profile: Profile, number: int) -> Any:
     return figure(profile, name, f"the CUDA device attribute {name}")
 
 
-def _needs_a_card(question: str) -> Callable[..., NoReturn]:
+def needs_a_card(question: str) -> Callable[..., NoReturn]:
+    """A function that refuses this question."""
     return lambda *_, **__: refuse(
         f"{question} needs a real GPU, and this code runs with only a GPU profile."
     )
@@ -195,8 +196,8 @@ def answer_torch(profile: Profile) -> Callable[[], None]:
         "get_device_capability": lambda device=None: (card.major, card.minor),
         "is_bf16_supported": lambda including_emulation=True: including_emulation or card.major >= 8,
         "is_tf32_supported": lambda: card.major >= 8,
-        "_lazy_init": _needs_a_card("A CUDA call that is not simulated"),
-        **{name: _needs_a_card(f"torch.cuda.{name}()") for name in _NEEDS_A_CARD},
+        "_lazy_init": needs_a_card("A CUDA call that is not simulated"),
+        **{name: needs_a_card(f"torch.cuda.{name}()") for name in _NEEDS_A_CARD},
     }
     stock = {name: getattr(torch.cuda, name) for name in answers if hasattr(torch.cuda, name)}
     stock_versions = {"cuda": torch.version.cuda, "hip": torch.version.hip}
@@ -210,12 +211,14 @@ def answer_torch(profile: Profile) -> Callable[[], None]:
     if profile.kind == "hip":
         torch.version.cuda, torch.version.hip = None, torch.version.hip or _Version(profile, "hip")
     else:
-        release = ".".join((toolchain.nvcc_version() or "").split(".")[:2]) if is_rehearsal else None
-        torch.version.hip, torch.version.cuda = (
-            None,
-            torch.version.cuda or release or _Version(profile, "cuda"),
-        )
+        torch.version.hip, torch.version.cuda = None, torch.version.cuda or _cuda_version(profile)
     return undo
+
+
+def _cuda_version(profile: Profile) -> Any:
+    """For a CPU build of torch. A rehearsal takes nvcc's."""
+    release = ".".join((toolchain.nvcc_version() or "").split(".")[:2]) if is_rehearsal else None
+    return release or _Version(profile, "cuda")
 
 
 class _Version:
@@ -262,5 +265,5 @@ def _answer_tilelang(profile: Profile) -> None:
     upstream.patch("get_cuda_device_properties", lambda *_, **__: torch.cuda.get_device_properties())
     upstream.patch("Device._GetDeviceAttr", tvm_attribute)
     # Some releases start CUDA as soon as they have compiled a kernel, to be ready for a launch.
-    upstream.patch("get_current_device_functor", lambda *_: _needs_a_card("A launch"))
+    upstream.patch("get_current_device_functor", lambda *_: needs_a_card("A launch"))
     upstream.patch("IS_CUDA", True)  # TileLang asked once, while it was imported with no GPU in sight

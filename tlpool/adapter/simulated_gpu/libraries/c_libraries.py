@@ -61,7 +61,7 @@ def _callback(library: CLibrary, name: str) -> Any:
     def call(*words: int) -> int:
         try:
             if answer is None:
-                device.refuse(f"{name}() needs a real GPU, and this code runs with only a GPU profile.")
+                device.needs_a_card(f"{name}()")()
             return answer(*words) or SUCCESS
         except device.Unanswered:  # it is noted, and no exception can cross C
             return library.not_supported

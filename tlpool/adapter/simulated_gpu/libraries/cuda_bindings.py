@@ -6,7 +6,7 @@ Calls that do work are left to fail as on any machine with no GPU: TileLang's NV
 import functools
 import re
 from collections.abc import Callable, Mapping
-from typing import Any, NoReturn
+from typing import Any
 
 from tlpool.adapter.simulated_gpu import device, imports
 from tlpool.adapter.simulated_gpu.libraries import card, cuda_api
@@ -85,11 +85,8 @@ def _answer(module: Any, success: Any, answers: Mapping[str, Callable[..., tuple
     def succeed(answer: Callable[..., tuple[Any, ...]], *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         return (success, *answer(*args, **kwargs))
 
-    def refuse(name: str, *_: Any, **__: Any) -> NoReturn:
-        device.refuse(f"{name}() needs a real GPU, and this code runs with only a GPU profile.")
-
     for name, value in list(vars(module).items()):
         if name in answers:
             setattr(module, name, functools.partial(succeed, answers[name]))
         elif _QUESTION.fullmatch(name) and not isinstance(value, type):
-            setattr(module, name, functools.partial(refuse, name))
+            setattr(module, name, device.needs_a_card(f"{name}()"))

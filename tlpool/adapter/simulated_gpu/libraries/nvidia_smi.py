@@ -70,9 +70,7 @@ def _lines(profile: Profile, options: Sequence[str]) -> list[str]:
     query = re.search(r"--query-gpu[= ](\S+)", line)
     if not query:
         if line not in ("", "-L", "--list-gpus"):  # with no option, programs look only at its status
-            device.refuse(
-                f"`{_PROGRAM} {line}` needs a real GPU, and this code runs with only a GPU profile."
-            )
+            device.needs_a_card(f"`{_PROGRAM} {line}`")()
         return [f"GPU 0: {figure('name')} (UUID: {card.uuid(0)})"]
     fields = [(name, *field(name)) for name in query[1].split(",")]
     heading = ", ".join(f"{name} [{unit}]" if unit else name for name, _, unit in fields)
