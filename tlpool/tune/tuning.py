@@ -7,19 +7,17 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from functools import partial
-from typing import Any
 
 from tlpool.adapter import environment
-from tlpool.adapter.user_code import pickling
-from tlpool.cache import entries, notes
 from tlpool.core.gpus import Profile
-from tlpool.core.measurement import MAX_TENSOR_BYTES, JobWithTensors, Load, OpenCase, TensorData
-from tlpool.core.messages import Call, Code, Entry, JobEnvironment
+from tlpool.core.measurement import Load
+from tlpool.core.messages import JobEnvironment
 from tlpool.dispatch.executor import Executor, JobGroup, cancel_all
 from tlpool.errors import SetupError, log
 from tlpool.fleet.gpu_connection import GpuConnection, local_gpus
 from tlpool.jobs import Job
 from tlpool.results import Artifact, Result, Status, Trial, Tuned
+from tlpool.tune import steps
 from tlpool.tune.case import Case, Shared
 from tlpool.tune.gpu_pool import Callback, GpuPool
 from tlpool.tune.gpu_runner import GpuRunner
@@ -45,7 +43,7 @@ class Tuning:
         self._artifacts: dict[str, Artifact] = {}
         self._stopped: tuple[Status, str] | None = None
         executor.admit(profile)
-        openings = [self._opening(tune_spec) for tune_spec in specs]
+        openings = [steps.open_case(executor.packer(profile), tune_spec) for tune_spec in specs]
 
         context = JobEnvironment(profile, environment.forwarded())
         deadline = limits.trial_timeout or DEFAULT_TRIAL_TIMEOUT
@@ -121,28 +119,7 @@ class Tuning:
             future.add_done_callback(partial(deliver, index))
 
     def _load(self, key: str) -> Load:
-        path, note = self._artifacts[key].path, notes.read(self._executor.cache, key)
-        if note is None or path is None or not path.is_dir():
-            raise SetupError(
-                f"The cache {self._executor.cache.root} was cleared during the sweep. Run it again."
-            )
-        return Load(note.request, Entry(note.request.entry, entries.read(path.parent, path.name).files))
-
-    def _opening(self, tune_spec: TuneSpec) -> OpenCase:
-        packer = self._executor.packer(self._profile)
-        code: dict[str, Code] = {}
-        tensors: list[Any] = []
-
-        def pack(job: Job) -> Call:
-            call, shipped = packer.pack(JobWithTensors.of(job, tensors))
-            code.update({shipped.digest: shipped} if shipped else {})
-            return call
-
-        reference, inputs = (pack(each) if each else None for each in (tune_spec.reference, tune_spec.inputs))
-        needed = len(tensors)
-        job = pack(tune_spec.job)
-        data = _data_of(tensors[:needed], tensors[needed:])
-        return OpenCase(job, reference, inputs, tuple(code.values()), tune_spec.rtol, tune_spec.atol, data)
+        return steps.load(self._executor.cache, self._artifacts[key])
 
     def _connections(self) -> list[GpuConnection]:
         if self._profile.kind == "hip":
@@ -152,24 +129,3 @@ class Tuning:
         from tlpool.fleet.ray.gpu_connection import cluster_gpus
 
         return cluster_gpus(self._profile)
-
-
-def _data_of(needed: list[Any], others: list[Any]) -> tuple[TensorData | None, ...]:
-    """The others are the job's. Only its `@autotune` call could want their data, so they go if they fit."""
-    size = sum(map(pickling.tensor_bytes, needed))
-    if size > MAX_TENSOR_BYTES:
-        raise SetupError(
-            f"The inputs and the reference hold {math.ceil(size / (1 << 20)):,} MiB of tensors, and the "
-            f"limit is {MAX_TENSOR_BYTES >> 20} MiB. Make or load large tensors inside the function."
-        )
-    try:
-        data: list[TensorData | None] = [pickling.tensor_data(tensor) for tensor in needed]
-    except Exception as error:
-        raise SetupError(f"A tensor of the inputs or the reference cannot be sent: {error}") from error
-    for tensor in others:
-        data.append(None)
-        if size + pickling.tensor_bytes(tensor) <= MAX_TENSOR_BYTES:
-            with contextlib.suppress(Exception):  # the GPU process says so if it needs this one
-                data[-1] = pickling.tensor_data(tensor)
-                size += pickling.tensor_bytes(tensor)
-    return tuple(data)

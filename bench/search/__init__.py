@@ -1,0 +1,1 @@
+"""Guided search: whole spaces measured once, and searches replayed against those tables."""
