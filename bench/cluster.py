@@ -26,21 +26,24 @@ def ray(folder: Path, count: int, runs: int) -> None:
     cores = len(os.sched_getaffinity(0))
     print(f"\n{count} kernels through Ray on loopback, {cores} cores, median of {runs}")
 
-    def timed(name: str, address: str | None) -> float:
+    def timed(name: str, address: str | None) -> tuple[float, str]:
         each = [
             measure.run("tlpool", "mix", count, folder / f"ray-{name}-{turn}", address)
             for turn in range(runs)
         ]
-        return statistics.median(run.seconds for run in each)
+        busy = statistics.median(sum(run.details["phases"].values()) for run in each)
+        listed = ", ".join(f"{run.seconds:.1f}" for run in each)
+        return statistics.median(run.seconds for run in each), f"({listed}); {busy:.0f} core seconds of work"
 
-    local = timed("local", None)
-    print(f"  no Ray              {local:6.1f} s")
+    local, details = timed("local", None)
+    print(f"  no Ray              {local:6.1f} s        {details}")
     for nodes in (1, 4) if cores >= 4 else (1,):
         with loopback.cluster() as cluster:
             for _ in range(nodes):
                 cluster.add("H100", cores // nodes)
-            seconds = timed(f"{nodes}", cluster.address)
-        print(f"  {nodes} x {cores // nodes:2} cores on Ray {seconds:6.1f} s  {seconds / local - 1:+.0%}")
+            seconds, details = timed(f"{nodes}", cluster.address)
+        more = seconds / local - 1
+        print(f"  {nodes} x {cores // nodes:2} cores on Ray {seconds:6.1f} s  {more:+4.0%}  {details}")
 
 
 def simulate(

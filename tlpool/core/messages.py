@@ -99,6 +99,7 @@ class Start(Message, frozen=True):
     batch: bool
     self_test: Call | None = None  # on a cluster: a build that tells a broken node from a broken kernel
     is_resident: bool = False  # the server's, whose kernels come one by one and minutes apart
+    is_doubted: bool = False  # the self-test then runs at once, and not only after a failed build
 
 
 class SetCores(Message, frozen=True):

@@ -29,7 +29,7 @@ class Worker:
         self._tell = supervisor.tell
         self._watchdog = supervisor.children.watchdog
         self._disk = DiskSpace(supervisor.scratch)
-        self._self_test_call = start.self_test
+        self._self_test_call, self._is_doubted = start.self_test, start.is_doubted
         self._tasks = Tasks(start, supervisor.children, supervisor.scratch, self._tell)
         self._made: dict[str, Request] = {}  # the latest requests, which the pool need not send back
         self._running: dict[int, asyncio.Task[None]] = {}
@@ -68,7 +68,7 @@ class Worker:
         self._tell(messages.Ready())
         if stub := self._tasks.parents.stub:
             self._tasks.builder.precompile(stub)
-        if self._self_test_call and await self._is_sound():
+        if self._is_doubted and await self._is_sound():
             self._tell(messages.Passed())
 
     async def watch(self) -> None:

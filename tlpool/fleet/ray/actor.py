@@ -22,13 +22,13 @@ class NodeActor:
         self._event: queue.SimpleQueue[bytes | str] = queue.SimpleQueue()
         self._cache: Cache | None = None
 
-    def describe(self) -> tuple[placement.NodeFacts, int]:
+    def describe(self, settings: Mapping[str, str]) -> tuple[placement.NodeFacts, int]:
         """Also how many compiles the node has memory for."""
+        os.environ.update(settings)
+        self._handle = WorkerHandle()  # its Python starts meanwhile, and then waits for `start`
         return placement.own_facts(), capacity.cores_for_memory()
 
-    def start(self, commands: Sequence[bytes], settings: Mapping[str, str]) -> None:
-        os.environ.update(settings)
-        self._handle = WorkerHandle()
+    def start(self, commands: Sequence[bytes]) -> None:
         threading.Thread(target=self._listen, args=[self._handle], daemon=True).start()
         self.send(commands)
 

@@ -20,6 +20,8 @@ from tlpool.process.handle import WorkerGone
 _START_SECONDS = 120  # for Ray to start a Python process
 _STOP_SECONDS = 2
 _POLL_SECONDS = 0.5
+# Without task events, since each message is a call and would fill the dashboard.
+_NODE_ACTOR = ray.remote(num_cpus=0, max_concurrency=4, enable_task_events=False)(NodeActor)
 
 
 class NodeError(Exception):
@@ -29,11 +31,7 @@ class NodeError(Exception):
 class ActorClient:
     def __init__(self, node: Node, actor: Any = None) -> None:
         self.node = node
-        self._actor = actor or (
-            ray.remote(NodeActor)
-            .options(num_cpus=0, max_concurrency=4, label_selector=selector(node))
-            .remote()
-        )
+        self._actor = actor or _NODE_ACTOR.options(label_selector=selector(node)).remote()
         self._commands: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._closed = threading.Event()
 
@@ -51,12 +49,12 @@ class ActorClient:
 
     def describe(self) -> tuple[NodeFacts, int]:
         self.require_same_code()
-        described: tuple[NodeFacts, int] = self.call("describe", timeout=_START_SECONDS)
+        described: tuple[NodeFacts, int] = self.call("describe", limits.settings(), timeout=_START_SECONDS)
         return described
 
     def run_worker(self, start: messages.Start) -> Iterator[messages.Event]:
         """Starts the worker and yields what it says, until WorkerGone."""
-        self.call("start", [framing.encode(start)], limits.settings())
+        self.call("start", [framing.encode(start)])
         threading.Thread(target=self._forward_commands, name="tlpool-send", daemon=True).start()
         while True:
             for event in self.call("receive"):

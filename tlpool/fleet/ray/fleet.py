@@ -20,6 +20,7 @@ from tlpool.process import limits
 from tlpool.process.handle import WorkerGone
 
 TICK_SECONDS = 0.1
+SHORT_TICK_SECONDS = 0.01
 NODES_SECONDS = 1.0
 RETIRE_SECONDS = 30.0  # an idle actor stops an autoscaler from removing its node
 
@@ -43,8 +44,10 @@ class ClusterFleet:
         self._emit, self._cache, self._cores, self._batch = emit, cache, cores, batch
         self._policy, self._wait = policy, wait
         self._held = contextlib.ExitStack()
-        self._held.enter_context(cluster.joined(address))
-        self._eligibility = Eligibility(policy, placement.own_facts(), log.warning)
+        with ThreadPoolExecutor(1) as meanwhile:
+            facts = meanwhile.submit(placement.own_facts)
+            self._held.enter_context(cluster.joined(address))
+        self._eligibility = Eligibility(policy, facts.result(), log.warning)
         self._lock = threading.RLock()
         self._changed = threading.Event()
         self._closed = False
@@ -122,7 +125,8 @@ class ClusterFleet:
     def _manage(self) -> None:
         well_at = time.monotonic()
         while not self._closed:
-            self._changed.wait(TICK_SECONDS)
+            soon = any(worker.leases.expects_more() for worker in list(self._workers.values()))
+            self._changed.wait(SHORT_TICK_SECONDS if soon else TICK_SECONDS)
             self._changed.clear()
             try:
                 with self._lock:
@@ -168,7 +172,8 @@ class ClusterFleet:
             if worker.leases.count() and its and not worker.started:
                 # A failed self-test drops the node, so it is of a type whose compiler the preflight has seen.
                 call = self_test.call(min(its, key=lambda profile: ("cuda", "c", "hip").index(profile.kind)))
-                worker.start(messages.Start(worker.node.id, self._batch, call))
+                doubted = worker.node in self._false_starts  # a worker has died there
+                worker.start(messages.Start(worker.node.id, self._batch, call, is_doubted=doubted))
             worker.offer(frozenset(p.name for p in its), self._eligibility.foreign_paths(worker.node, its))
         usable = [node for node in nodes if node.gpus]
         if queued and usable and not any(node.obtainable for node in usable):
@@ -200,8 +205,7 @@ class ClusterFleet:
     def _worker(self, node: placement.Node) -> NodeWorker:
         if node not in self._workers:
             cluster.require()
-            proven = node not in self._false_starts  # no worker has died there
-            self._workers[node] = NodeWorker(node, self._emit, self._changed, proven, self._others_have)
+            self._workers[node] = NodeWorker(node, self._emit, self._changed, self._others_have)
         return self._workers[node]
 
     def _others_have(self, node: placement.Node, package: str) -> bool:

@@ -10,6 +10,7 @@ from tlpool.fleet.placement import Node, labels_of
 from tlpool.fleet.ray.cluster import ACCELERATOR_LABEL, selector
 
 IDLE_SECONDS = 1.0  # a surplus is kept this long, since demand comes in bursts
+_PROMPT_SECONDS = 0.3
 _WAIT_SECONDS = 2.0  # after this, a core that was not granted is taken to be another job's
 
 
@@ -22,6 +23,10 @@ class Leases:
 
     def count(self) -> int:
         return len(self._granted)
+
+    def expects_more(self) -> bool:
+        """Whether cores were asked for a moment ago. Ray grants a free one within milliseconds."""
+        return bool(self._asked) and time.monotonic() - self._waiting_since < _PROMPT_SECONDS
 
     def obtainable(self) -> int:
         refused = self._asked and time.monotonic() - self._waiting_since > _WAIT_SECONDS

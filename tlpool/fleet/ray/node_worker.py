@@ -26,23 +26,20 @@ class NodeWorker:
         node: Node,
         emit: Callable[[interface.FleetEvent], None],
         changed: threading.Event,
-        proven: bool,
         others_have: Callable[[Node, str], bool],
     ) -> None:
-        """Unless `proven`, it gets no tasks before its self-test has passed."""
         self.node = node
         self.name = f"{node.id}#{next(_serial)}"
         self.client = ActorClient(node)
         self.leases = Leases(node)
         self.facts: NodeFacts | None = None
         self.cores = node.cores
-        self.passed = False
+        self.passed = False  # it has built something
         self.ended: str | None = None
         self.broken = False
         self.used_at = time.monotonic()
         self._emit = emit
         self._changed = changed
-        self._sign_of_readiness = messages.Ready if proven else messages.Passed
         self._ready = False
         self._cores_sent = 0
         self._others_have = others_have
@@ -55,6 +52,7 @@ class NodeWorker:
         threading.Thread(target=self._run, name="tlpool-node", daemon=True).start()
 
     def start(self, start: messages.Start) -> None:
+        """If the node is doubted, it gets no tasks before its self-test has passed."""
         self.started = start
         self._started.set()
 
@@ -104,9 +102,11 @@ class NodeWorker:
                     raise NodeError(event.error)
                 if isinstance(event, messages.Elaborated):
                     self._check_for_missing_package(event.outcome.error or "")
+                if isinstance(event, messages.Built):  # a failure is told only once a self-test has passed
+                    self.passed = True
                 if isinstance(event, messages.Ready | messages.Passed):
                     self.passed |= isinstance(event, messages.Passed)
-                    self._ready |= isinstance(event, self._sign_of_readiness)
+                    self._ready |= self.passed or not (self.started and self.started.is_doubted)
                     self._changed.set()
                 elif not isinstance(event, messages.Heartbeat):
                     self._emit(interface.WorkerMessage(self.name, event))

@@ -19,7 +19,8 @@ def survey(address: str | None, self_test_for: Callable[[Node], messages.Call]) 
         try:
             facts, _ = its.describe()
             its.send(messages.SetCores(1))
-            for event in its.run_worker(messages.Start(its.node.id, False, self_test_for(its.node))):
+            start = messages.Start(its.node.id, False, self_test_for(its.node), is_doubted=True)
+            for event in its.run_worker(start):
                 if isinstance(event, messages.Passed | messages.Broken):
                     break
             return its.node, facts, event.error if isinstance(event, messages.Broken) else None
