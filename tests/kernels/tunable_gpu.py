@@ -1,7 +1,12 @@
 """Kernels to tune on a real GPU, with configs that go wrong in each way."""
 
+import os
+import time
+from pathlib import Path
+
 import tilelang
 import tilelang.language as T
+import torch
 
 HELPER = r"""
 __device__ int misbehave(int vice) {
@@ -51,6 +56,15 @@ def spread(n, rows, threads=256):
 
 def doubled(x):
     return x * 2
+
+
+def inputs_once_two_measure(params):
+    """Holds the first GPU back until a second has work too, and notes each one's card."""
+    folder, ends = Path(os.environ["MEASURERS"]), time.monotonic() + 120
+    (folder / str(os.getpid())).write_text(os.environ["CUDA_VISIBLE_DEVICES"])
+    while len(list(folder.iterdir())) < 2 and time.monotonic() < ends:
+        time.sleep(0.05)
+    return [torch.rand(param.shape) for param in params]
 
 
 tuned = tilelang.autotune(configs=[{"threads": 32, "padding": 8}, {"threads": 256, "padding": 1}])(double)

@@ -151,6 +151,7 @@ class Measurement(Message, frozen=True, tag="Ran"):  # the tag is in saved trial
     status: TrialStatus
     error: str | None = None
     samples: tuple[float, ...] = ()  # milliseconds
+    gpu: int = 0  # which of its sweep's GPUs
 
     @property
     def is_transient(self) -> bool:

@@ -65,6 +65,7 @@ class Case:
         self._unbuilt: list[Trial] = []  # likewise, configs
         self._again: set[str] | None = None  # what is left of their second round
         self._final_setup_failures: list[Measurement] = []
+        self._final_node: str | None = None
         self._captured = tune_spec.captured
         self._closing = False
         self._error: str | None = None
@@ -102,7 +103,7 @@ class Case:
             status=artifact.status if artifact else Status.FAILED if self.done else stopped,
             artifacts=(artifact,) if artifact else (),
             error=None if best else error,
-            node=card.node if card else None,
+            node=self._final_node or (card.node if card else None),
             seconds=dict(self._seconds),
             _spans=tuple(self._spans),
             config=best.config if best else None,
@@ -245,10 +246,15 @@ class Case:
         else:
             self._shared.gpu_pool.give(
                 self._rank,
-                lambda runner: runner.final(self._opening, keys),
+                partial(self._final, keys),
                 self._final_held,
                 lambda reason: (keys[0], _lost(reason)),
             )
+
+    def _final(self, keys: list[str], runner: GpuRunner) -> dict[str, Measurement] | tuple[str, GpuReply]:
+        """On a GPU's thread. It is one task, so that no two finalists are timed on different cards."""
+        self._final_node = runner.node
+        return runner.final(self._opening, keys)
 
     def _final_held(self, outcome: dict[str, Measurement] | tuple[str, GpuReply]) -> None:
         if isinstance(outcome, dict):

@@ -5,6 +5,8 @@ A process is fresh for a kernel if it has launched no other.
 
 from collections.abc import Callable, Sequence
 
+from msgspec import structs
+
 from tlpool.core import measurement
 from tlpool.core.measurement import Card, Fault, GpuReply, Launch, Load, Measurement, OpenCase
 from tlpool.core.messages import Heartbeat, JobEnvironment
@@ -32,8 +34,10 @@ class GpuRunner:
         load: Callable[[str], Load],
         timeout: float,
         trial_timeout: float,
+        number: int = 0,
     ) -> None:
-        self.connection = connection
+        self.connection, self._number = connection, number
+        self.node: str | None = None
         self._context, self._load = context, load
         self._timeout, self._trial_timeout = timeout, trial_timeout
         self._faults = 0
@@ -73,7 +77,7 @@ class GpuRunner:
                 if not isinstance(ran, Measurement) or ran.status is not TrialStatus.OK:
                     return key, ran
                 samples[key] += ran.samples
-        return {key: Measurement(TrialStatus.OK, None, samples[key]) for key in keys}
+        return {key: Measurement(TrialStatus.OK, None, samples[key], self._number) for key in keys}
 
     def _attempt(self, case: OpenCase, key: str | None, step: measurement.GpuStep | None) -> GpuReply:
         if self._case is not case or key is None:
@@ -92,7 +96,7 @@ class GpuRunner:
         answer = self._exchange(step, self._trial_timeout if isinstance(step, Launch) else self._timeout)
         if isinstance(answer, Fault) and measurement.is_transient(answer.error):
             return SetupFailure(answer.status, answer.error)
-        return answer
+        return structs.replace(answer, gpu=self._number) if isinstance(answer, Measurement) else answer
 
     def _begin(self) -> Card:
         self._forget()
@@ -100,7 +104,7 @@ class GpuRunner:
         if isinstance(answer, Fault):
             raise WorkerGone(f"the GPU process cannot start: {headline(answer.error).rstrip('.')}")
         assert isinstance(answer, Card)
-        self._running = True
+        self._running, self.node = True, answer.node
         return answer
 
     def _exchange(self, step: measurement.GpuStep, timeout: float) -> GpuReply:

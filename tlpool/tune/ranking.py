@@ -10,6 +10,7 @@ from tlpool.results import Trial, TrialStatus
 CLEAR_LOSER = 1.5  # times the best latency
 CONTENDER = 1.15
 MAX_FINALISTS = 8
+FINALISTS_PER_GPU = 2
 
 
 class Ranking:
@@ -50,10 +51,16 @@ class Ranking:
         return self._best and self._best * CLEAR_LOSER
 
     def finalists(self) -> list[str]:
+        """Cards of one model differ, by their power limits and heat, so each card also sends its own best."""
         ranked = sorted(
             (_latency(ran), key) for key, ran in self._ran.items() if ran.status is TrialStatus.OK
         )
-        return [key for latency, key in ranked[:MAX_FINALISTS] if latency <= ranked[0][0] * CONTENDER]
+        close = [(latency, key) for latency, key in ranked if latency <= ranked[0][0] * CLEAR_LOSER]
+        chosen = {key for latency, key in close[:MAX_FINALISTS] if latency <= close[0][0] * CONTENDER}
+        for gpu in {self._ran[key].gpu for _, key in close}:
+            own = [(latency, key) for latency, key in close if self._ran[key].gpu == gpu]
+            chosen.update(key for latency, key in own[:FINALISTS_PER_GPU] if latency <= own[0][0] * CONTENDER)
+        return [key for _, key in close if key in chosen]
 
     def trials_of(self, key: str) -> list[Trial]:
         if key not in self._ran:

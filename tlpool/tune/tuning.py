@@ -49,8 +49,8 @@ class Tuning:
         deadline = limits.trial_timeout or DEFAULT_TRIAL_TIMEOUT
         timeout = limits.timeout or executor.timeout
         runners = [
-            GpuRunner(connection, context, self._load, timeout, deadline)
-            for connection in self._connections()[:MAX_GPUS]
+            GpuRunner(connection, context, self._load, timeout, deadline, number)
+            for number, connection in enumerate(self._connections()[:MAX_GPUS])
         ]
         self._gpu_pool = GpuPool(runners, profile, self._events.put, self._none_left)
         shared = Shared(
