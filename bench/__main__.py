@@ -6,9 +6,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bench import cache, compare, measure, recording, servers, tuning
+from bench import cache, compare, measure, recording, remote, servers, tuning
 
 PARTS = ("mix", "real", "small", "scale", "ray", "simulate", "gathering", "tuning", "recording", "cache")
+PARTS += ("remote",)
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument(
@@ -31,7 +32,7 @@ compileall.compile_dir(measure.ROOT / "tlpool", quiet=1)  # as pip has done for 
 
 with tempfile.TemporaryDirectory() as scratch:
     folder = (options.keep or Path(scratch, "caches")).absolute()
-    folder.mkdir()
+    folder.mkdir(exist_ok=options.parts == ["remote"])  # which reuses its kernels
     for part in options.parts or PARTS:
         if part == "mix":
             compare.sweep(folder, "mix", options.count, options.runs, peers)
@@ -48,6 +49,8 @@ with tempfile.TemporaryDirectory() as scratch:
             recording.recording(folder)
         elif part == "cache":
             cache.cache(folder, options.runs)
+        elif part == "remote":
+            remote.remote(folder, options.runs)
         elif part == "servers":
             servers.servers(folder, options.envs)
         else:

@@ -6,7 +6,7 @@ import pytest
 
 os.environ.pop("TLPOOL_TEST_RUN", None)  # each parallel test process has a mark of its own
 
-from tests.support import loopback, processes  # noqa: F401  (loopback sets Ray's environment first)
+from tests.support import loopback, processes, s3  # noqa: F401  (loopback sets Ray's environment first)
 from tlpool import Pool
 from tlpool.core import gpus
 from tlpool.server import running
@@ -40,6 +40,8 @@ def pytest_runtest_setup(item):
 def private_cache(tmp_path_factory):
     os.environ["TILELANG_CACHE_DIR"] = str(tmp_path_factory.mktemp("default-cache"))
     os.environ["TLPOOL_SERVER_DIR"] = str(tmp_path_factory.mktemp("no-server"))  # not the developer's own
+    for name in os.environ.keys() - s3.without_credentials(os.environ).keys():
+        del os.environ[name]
 
 
 @pytest.fixture(autouse=True)

@@ -40,7 +40,7 @@ SIGNATURES = {
     "jit": "func=None, /, **options",
     "record": "path, *, replace=False",
     "Pool": "gpus=None, cache_dir=None, address=None, workers=None, timeout=300.0, *, batch=True, "
-    "placement='default', wait=0, replicate=False, server=False",
+    "placement='default', wait=0, replicate=False, server=False, remote=None, remote_read_only=False",
     "Pool.submit": "self, job, gpu=None, timeout=None, priority=0",
     "Pool.warm": "self, jobs, gpus=None, timeout=None, priority=0, *, on_result=None",
     "Pool.tune": "self, job, configs=None, gpu=None, reference=None, *, inputs=None, rtol=None, atol=None, "
@@ -48,11 +48,12 @@ SIGNATURES = {
     "Pool.close": "self, cancel=False",
 }
 SHARED = "-g --gpu --cache-dir --address -j --workers --timeout"
+REMOTE = "--remote --remote-read-only"
 FLAGS = {
     "": "--version --install-completion --show-completion",
-    "warm": f"{SHARED} --report --batch --no-batch --placement --wait --replicate -k --watch",
-    "tune": f"{SHARED} --report --batch --no-batch --placement --budget --fresh --trial-timeout",
-    "run": "-g --gpu --address --timeout --ahead --record --on-miss",
+    "warm": f"{SHARED} {REMOTE} --report --batch --no-batch --placement --wait --replicate -k --watch",
+    "tune": f"{SHARED} {REMOTE} --report --batch --no-batch --placement --budget --fresh --trial-timeout",
+    "run": f"{REMOTE} -g --gpu --address --timeout --ahead --record --on-miss",
     "server": "",
     "server status": "",
     "server stop": "",
@@ -60,11 +61,13 @@ FLAGS = {
     "record": "-o --output -g --gpu --replace",
     "check": f"{SHARED} --report",
     "cache": "",
-    "cache ls": "--cache-dir --totals",
-    "cache verify": "--cache-dir --repair",
-    "cache prune": f"{SHARED} --older-than --max-size --not-in --dry-run",
+    "cache ls": "--cache-dir --totals --remote",
+    "cache verify": "--cache-dir --repair --remote",
+    "cache prune": f"{SHARED} --older-than --max-size --not-in --dry-run --remote",
     "cache pack": SHARED,
     "cache unpack": "--cache-dir --dry-run",
+    "cache push": f"{SHARED} --remote",
+    "cache pull": f"{SHARED} --remote",
     "gpus": "--dump",
     "doctor": "-g --gpu --cache-dir --address --placement",
 }

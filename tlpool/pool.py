@@ -12,6 +12,7 @@ from concurrent.futures import Future
 from typing import Any, Literal, Self
 
 from tlpool.adapter import environment
+from tlpool.cache.remote import settings
 from tlpool.cache.store import Cache, roots_from
 from tlpool.core import gpus as profiles
 from tlpool.core.gpus import Profile
@@ -37,6 +38,9 @@ class Pool:
     `placement`, `wait` and `replicate` apply only there. With `server`, the resident server builds in place
     of workers of the pool's own. Leaving a `with` block waits for the jobs, unless an exception is on its
     way, which cancels them.
+
+    A kernel that the cache lacks is looked for in `remote`, by default TLPOOL_REMOTE, and uploaded there once
+    it is built.
     """
 
     def __init__(
@@ -52,6 +56,8 @@ class Pool:
         wait: float = 0,
         replicate: bool = False,
         server: bool = False,
+        remote: str | os.PathLike[str] | None = None,
+        remote_read_only: bool = False,
     ) -> None:
         if workers is not None and (not isinstance(workers, int) or workers < 1):
             raise SetupError(f"The number of workers must be a whole number of at least 1, not {workers!r}.")
@@ -59,6 +65,7 @@ class Pool:
         timeout = limits.checked_timeout(timeout)
         self._gpus = _resolve_all(gpus) or [profiles.default(environment.setting("TILELANG_DEFAULT_TARGET"))]
         cache = Cache(roots_from(cache_dir or environment.setting("TILELANG_CACHE_DIR")))
+        shared = settings.current(remote, remote_read_only)
         cache.open()
         env, on_cluster = dict(os.environ), uses_cluster(address)
         if not on_cluster and (replicate or wait or placement != "default"):
@@ -80,7 +87,7 @@ class Pool:
 
         served = client.ServerDispatcher(None, make_own) if server else None
         started_with = served.env if served else env
-        self._executor = Executor(cache, served or make_own(), timeout, started_with, bool(cache_dir))
+        self._executor = Executor(cache, served or make_own(), timeout, started_with, bool(cache_dir), shared)
         atexit.register(self._abort)
         try:
             for profile in self._gpus:

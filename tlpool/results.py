@@ -13,6 +13,7 @@ from tlpool.errors import JobsFailed
 from tlpool.jobs import Job
 from tlpool.wording import counted, tally
 
+PULL_PHASE = "pull"  # among the seconds of a job that got a kernel from the remote
 CUTEDSL_CUBIN = "kernel.cubin"
 
 

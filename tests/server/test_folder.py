@@ -128,6 +128,7 @@ def test_stats_reads_the_stored_counts_adds_to_them_and_zeroes_them(home):
         "misses": 30,
         "built": 4,
         "shared": 3,
+        "pulled": 0,
         "timeouts": 1,
         "fallbacks": 22,
         "fallback_reasons": {"callback": 2, "server": 20},

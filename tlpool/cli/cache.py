@@ -1,23 +1,15 @@
 """`tlpool cache`."""
 
-import time
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from tlpool.cli import display, options, units
+from tlpool.cli import cache_remote, options, units
+from tlpool.cli.cache_output import exit_with, first, scan, table, tally, total
 from tlpool.cli.display import say
 from tlpool.errors import SetupError, log
-
-if TYPE_CHECKING:
-    from tlpool.cache.admin.inventory import Item, ItemKind
-    from tlpool.cache.store import Cache
-
-_MAX_LINES = 20
-
 
 app = typer.Typer(
     help="List, verify, prune and move a cache, whoever wrote it.",
@@ -31,14 +23,17 @@ app = typer.Typer(
 def ls(
     totals: Annotated[bool, typer.Option("--totals", help="Print the totals only.")] = False,
     cache_dir: options.CacheDir = None,
+    remote: cache_remote.InPlaceOfCache = None,
 ) -> None:
     """List the kernels and tuning results, oldest first."""
-    cache, items, _ = _scan(cache_dir)
+    if remote is not None:
+        return cache_remote.ls(remote, cache_dir, totals)
+    cache, items, _ = scan(cache_dir)
     if not totals:
-        _table(cache, items)
+        table(cache, items)
     for root in dict.fromkeys(cache.roots):
         own = [item for item in items if item.root == root]
-        say(f"{root}: {_total(own) if own else 'empty' if root.is_dir() else 'not there'}")
+        say(f"{root}: {total(own) if own else 'empty' if root.is_dir() else 'not there'}")
 
 
 @app.command(epilog="Example: tlpool cache verify --repair")
@@ -47,12 +42,15 @@ def verify(
         bool, typer.Option("--repair", help="Move what is damaged aside, so that it is built again.")
     ] = False,
     cache_dir: options.CacheDir = None,
+    remote: cache_remote.InPlaceOfCache = None,
 ) -> None:
     """Check every entry. Exits with 1 if damage remains."""
+    if remote is not None:
+        return cache_remote.verify(remote, cache_dir, repair)
     from tlpool.cache import entries
     from tlpool.cache.admin import inventory, verification
 
-    cache, items, complete = _scan(cache_dir)
+    cache, items, complete = scan(cache_dir)
     items = [item for item in items if item.kind not in inventory.LEFTOVERS]
     unknown = Counter(i.tilelang for i in items if i.tilelang and not entries.has_known_layout(i.path))
     items = [item for item in items if item.tilelang not in unknown]
@@ -62,7 +60,7 @@ def verify(
         repaired, remaining = repaired + damage.repaired, remaining + (not damage.repaired)
     outcome = [f"{repaired:,} moved aside"] * bool(repaired) + [f"{remaining:,} not usable"] * bool(remaining)
     verdict = ", ".join(outcome) or ("all whole" if items else "no entry was found")
-    say(f"Checked {_tally(Counter(item.kind for item in items))}: {verdict}.")
+    say(f"Checked {tally(Counter(item.kind for item in items))}: {verdict}.")
     for version, count in unknown.items():
         say(f"Not checked: {count:,} of TileLang {version}, which tlpool does not support.")
     if remaining and not repair:
@@ -94,6 +92,7 @@ def prune(
     address: options.Address = None,
     workers: options.Workers = None,
     timeout: options.Timeout = None,
+    remote: cache_remote.InPlaceOfCache = None,
 ) -> None:
     """Remove entries by age, size or use.
 
@@ -108,12 +107,14 @@ def prune(
     named = check.Sources(sources or (), gpu or (), address, workers, timeout)
     max_age = None if older_than is None else units.parse_age("--older-than", older_than)
     limit = None if max_size is None else units.parse_size("--max-size", max_size)
-    cache, items, complete = _scan(cache_dir)
+    if remote is not None:
+        return cache_remote.prune(remote, cache_dir, pruning.Rules(max_age, limit), named, dry_run)
+    cache, items, complete = scan(cache_dir)
     keep = None
     if sources:
         wanted = cache_admin.to_keep(cache, items, named)
         if wanted.failed:
-            say(*_first(wanted.failed), "Nothing was removed, since it is not known what these jobs use.")
+            say(*first(wanted.failed), "Nothing was removed, since it is not known what these jobs use.")
             raise typer.Exit(1)
         keep = wanted.keys
 
@@ -127,10 +128,10 @@ def prune(
         except CacheError as error:
             failures.append(str(error))
     if dry_run:
-        _table(cache, gone)
+        table(cache, gone)
     left = {item for item in items if item.root == cache.root}.difference(gone)
-    say(*_first(failures), f"{'Would remove' if dry_run else 'Removed'} {_total(gone)}.")
-    say(f"{cache.root} {'would keep' if dry_run else 'keeps'} {_total(left)}.")
+    say(*first(failures), f"{'Would remove' if dry_run else 'Removed'} {total(gone)}.")
+    say(f"{cache.root} {'would keep' if dry_run else 'keeps'} {total(left)}.")
     if limit is not None and sum(item.size for item in left) > limit and not failures:
         say(f"That is over {units.size(limit)}: the rest is in the sources, or may be in use by a build.")
     if (max_age, limit, keep) == (None,) * 3:
@@ -155,25 +156,17 @@ def pack(
 
     Compiles nothing. Exits with 1 if something had to be left out.
     """
-    from tlpool.cache.admin import bundle, packing, related
-    from tlpool.cache.admin.inventory import ItemKind
+    from tlpool.cache.admin import bundle, packing
     from tlpool.commands import cache_admin, check
 
     named = check.Sources(sources or (), gpu or (), address, workers, timeout)
     bundle.check_destination(file)
-    cache, items, complete = _scan(cache_dir)
-    absent = []
-    if sources:
-        wanted = cache_admin.wanted(cache, items, named)
-        absent = wanted.failed + wanted.missing
-        # A hit never reads a device binary, and they would double the size.
-        items = [item for item in items if item.kind is not ItemKind.BINARY]
-        theirs = related.split(cache, items, wanted.keys).theirs
-        items = [item for item in items if item in theirs]
+    cache, items, complete = scan(cache_dir)
+    items, absent = cache_admin.belonging(cache, items, named)
     moved = packing.pack(cache, items, file)
-    say(f"Packed {_tally(moved.counts)} into {file} ({units.size(file.stat().st_size)}).")
+    say(f"Packed {tally(moved.counts)} into {file} ({units.size(file.stat().st_size)}).")
     say(*(f"{cache_admin.describe(needs)}." for needs in moved.needs))
-    _exit_with(absent + moved.left_out + ["Whatever is in the folders that cannot be read."] * (not complete))
+    exit_with(absent + moved.left_out + ["Whatever is in the folders that cannot be read."] * (not complete))
 
 
 @app.command(epilog="Example: tlpool cache unpack kernels.tlpack --cache-dir /opt/cache")
@@ -196,9 +189,9 @@ def unpack(
 
     cache = Cache(roots_from(cache_dir))
     moved = packing.unpack(cache, file, context.counterpart, dry_run)
-    say(f"{'Would add' if dry_run else 'Added'} {_tally(moved.counts)} to {cache.root}.")
+    say(f"{'Would add' if dry_run else 'Added'} {tally(moved.counts)} to {cache.root}.")
     if moved.present:
-        say(f"It already had {_tally(moved.present)}.")
+        say(f"It already had {tally(moved.present)}.")
     for reason, count in moved.differences.items():
         log.warning(
             f"{ItemKind.KERNEL.count(count)} may differ from what this machine would compile. {reason}."
@@ -209,60 +202,8 @@ def unpack(
             log.warning(f"{cache_admin.describe(needs)}. This machine has {lacking}, and cannot use them.")
         else:
             say(f"{cache_admin.describe(needs)}.")
-    _exit_with(moved.left_out)
+    exit_with(moved.left_out)
 
 
-def _scan(cache_dir: str | None) -> tuple["Cache", list["Item"], bool]:
-    """The last says whether every folder could be read."""
-    from tlpool.cache.admin import inventory
-    from tlpool.cache.store import Cache, roots_from
-
-    cache = Cache(roots_from(cache_dir))
-    items, unreadable = inventory.scan(cache)
-    for message in unreadable:
-        log.warning(message)
-    return cache, items, not unreadable
-
-
-def _table(cache: "Cache", items: Sequence["Item"]) -> None:
-    from tlpool.cache.admin import listing
-
-    now, columns = time.time(), 6 + (len({item.root for item in items}) > 1)
-    rows = [
-        (
-            kernel,
-            gpu,
-            item.tilelang,
-            units.size(item.size),
-            units.age(now - item.written),
-            item.key[:12],
-            item.root,
-        )[:columns]
-        for item, kernel, gpu in listing.rows(cache, sorted(items, key=lambda item: item.written))
-    ]
-    if rows:
-        display.table([("kernel", "GPU", "TileLang", "size", "age", "key", "root")[:columns], *rows])
-        print()
-
-
-def _total(items: Iterable["Item"]) -> str:
-    items = list(items)
-    size = f" ({units.size(sum(item.size for item in items))})" if items else ""
-    return _tally(Counter(item.kind for item in items)) + size
-
-
-def _tally(counts: Mapping["ItemKind", int]) -> str:
-    from tlpool.cache.admin.inventory import ItemKind
-
-    return ", ".join(kind.count(counts[kind]) for kind in ItemKind if counts.get(kind)) or "nothing"
-
-
-def _first(lines: Sequence[str]) -> list[str]:
-    more = len(lines) - _MAX_LINES
-    return [*lines[:_MAX_LINES], *[f"And {more:,} more."] * (more > 0)]
-
-
-def _exit_with(left_out: Sequence[str]) -> None:
-    if left_out:
-        say("", f"Left out ({len(left_out):,}):", *_first(left_out))
-        raise typer.Exit(1)
+app.command(epilog="Example: tlpool cache push --remote s3://bucket/kernels")(cache_remote.push)
+app.command(epilog="Example: tlpool cache pull app.tlrec --remote s3://bucket/kernels")(cache_remote.pull)

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from tlpool.wording import printable, tally
+from tlpool.wording import counted, printable, tally
 
 if TYPE_CHECKING:
     from tlpool.results import Report
@@ -59,7 +59,7 @@ def progress(total: int | None) -> Iterator[Callable[[str, str], None]]:
 
 
 def summary(report: "Report") -> None:
-    from tlpool.results import failures_by_cause
+    from tlpool.results import PULL_PHASE, failures_by_cause
 
     groups = failures_by_cause(report.results)
     for cause, failures in list(groups.items())[:_MAX_CAUSES_SHOWN]:
@@ -70,4 +70,6 @@ def summary(report: "Report") -> None:
         print(printable("\n".join(lines)), end="\n\n")
     if len(groups) > _MAX_CAUSES_SHOWN:
         print(f"And {len(groups) - _MAX_CAUSES_SHOWN:,} more causes. --report lists them all.\n")
+    if pulled := sum(PULL_PHASE in result.seconds for result in report.results):
+        print(f"{counted(pulled, 'job')} got kernels from the remote.")
     print(report)

@@ -42,6 +42,14 @@ CacheDir = Annotated[
     str | None,
     Option(metavar="DIR", help="TileLang's cache. Default: TILELANG_CACHE_DIR, else ~/.tilelang/cache."),
 ]
+RemoteUrl = Annotated[
+    str | None,
+    Option(
+        metavar="URL",
+        help="Share kernels through s3://, gs://, https:// or a folder. Default: TLPOOL_REMOTE.",
+    ),
+]
+RemoteReadOnly = Annotated[bool, Option("--remote-read-only", help="Upload nothing to the remote.")]
 Address = Annotated[
     str | None, Option(metavar="HOST:PORT", help="A Ray cluster to join, or 'auto'. Default: RAY_ADDRESS.")
 ]

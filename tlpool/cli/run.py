@@ -48,10 +48,14 @@ def run(
         OnMiss,
         typer.Option(case_sensitive=False, help="Build the kernel; name it and build it; stop the program."),
     ] = OnMiss.BUILD,
+    remote: options.RemoteUrl = None,
+    remote_read_only: options.RemoteReadOnly = False,
 ) -> None:
     """Run a program, and have the server build each kernel that it misses."""
+    from tlpool.cache.remote import settings
     from tlpool.intercept import enabling
 
+    settings.export(remote, remote_read_only)
     live = enabling.checked(gpu, address, timeout, on_miss.value)
     building = enabling.start(live, ahead or (), gpu)
 

@@ -34,6 +34,8 @@ def tune(
     ] = None,
     batch: options.Batch = True,
     placement: options.Placement = options.PlacementChoice.DEFAULT,
+    remote: options.RemoteUrl = None,
+    remote_read_only: options.RemoteReadOnly = False,
 ) -> None:
     """Build, check and time every config, and keep the best of each case."""
     from tlpool.core import gpus
@@ -60,7 +62,15 @@ def tune(
     try:
         with (
             Pool(
-                types, cache_dir, address, workers, batch=batch, placement=placement.value, server=server
+                types,
+                cache_dir,
+                address,
+                workers,
+                batch=batch,
+                placement=placement.value,
+                server=server,
+                remote=remote,
+                remote_read_only=remote_read_only,
             ) as pool,
             display.progress(None) as advance,
         ):

@@ -46,6 +46,8 @@ def warm(
     is_watching: Annotated[
         bool, typer.Option("--watch", help="Build again after each save, and show what changed.")
     ] = False,
+    remote: options.RemoteUrl = None,
+    remote_read_only: options.RemoteReadOnly = False,
 ) -> None:
     """Build every kernel of the sources, or of a program, into TileLang's cache."""
     from tlpool.pool import Pool, uses_server
@@ -65,9 +67,17 @@ def warm(
     for destination in report or ():
         files.check_destination(destination)
     cluster: dict[str, Any] = {"placement": placement.value, "wait": wait, "replicate": replicate}
+    shared: dict[str, Any] = {"remote": remote, "remote_read_only": remote_read_only}
     server = uses_server(address, workers, batch)
     open_pool = functools.partial(
-        Pool, cache_dir=cache_dir, address=address, workers=workers, batch=batch, server=server, **cluster
+        Pool,
+        cache_dir=cache_dir,
+        address=address,
+        workers=workers,
+        batch=batch,
+        server=server,
+        **cluster,
+        **shared,
     )
     rehearsed: list[Rehearsed] = []
 

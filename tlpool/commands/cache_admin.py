@@ -1,15 +1,25 @@
 """What the cache commands need from outside a cache: the keys of some sources, and this machine's tools."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
+from msgspec import structs
+
+from tlpool.adapter import context, toolchain
 from tlpool.adapter.toolchain import Toolchain, folder_name
+from tlpool.cache import notes
+from tlpool.cache.admin import related
 from tlpool.cache.admin.bundle import Needs
 from tlpool.cache.admin.inventory import Item, ItemKind
+from tlpool.cache.remote.transfer import WantedKernel
 from tlpool.cache.store import Cache
 from tlpool.commands import check
 from tlpool.core import recording
+from tlpool.core.gpus import Profile
+from tlpool.dispatch.executor import JobGroup
 from tlpool.errors import SetupError
+from tlpool.results import headline
 from tlpool.sources import job_groups
 
 
@@ -18,6 +28,13 @@ class SourceKeys:
     keys: set[str] = field(default_factory=set)
     missing: list[str] = field(default_factory=list)  # kernels that the cache lacks
     failed: list[str] = field(default_factory=list)  # jobs whose kernels are not known
+
+
+@dataclass
+class SourceRequests:
+    gpus: list[Profile]
+    wanted: list[WantedKernel] = field(default_factory=list)
+    failed: list[str] = field(default_factory=list)  # why some of a program's kernels are not known
 
 
 def wanted(cache: Cache, items: Sequence[Item], sources: check.Sources) -> SourceKeys:
@@ -48,6 +65,56 @@ def wanted(cache: Cache, items: Sequence[Item], sources: check.Sources) -> Sourc
     return found
 
 
+def belonging(cache: Cache, items: Sequence[Item], sources: check.Sources) -> tuple[list[Item], list[str]]:
+    """The items that go with the sources, or all if there are none; and what the sources lack."""
+    if not sources.paths:
+        return list(items), []
+    found = wanted(cache, items, sources)
+    # A hit never reads a device binary, and they would double the size.
+    items = [item for item in items if item.kind is not ItemKind.BINARY]
+    theirs = related.split(cache, items, found.keys).theirs
+    return [item for item in items if item in theirs], found.failed + found.missing
+
+
+def requests(sources: check.Sources) -> SourceRequests:
+    """A recording's are read. A sweep's jobs are run as far as their keys."""
+    groups = job_groups.read(sources.paths, sources.gpus)
+    found = SourceRequests([group.gpu for group in groups])
+    found.failed += [str(lost.error) for lost in job_groups.losses(groups)]
+    here = toolchain.describe()
+    foreign: dict[Path, None] = {}
+    for job in (job for group in groups for job in group.jobs):
+        if isinstance(job.kernel, recording.Recorded):
+            kernel = job.kernel.kernel
+            now = context.recorded(kernel, kernel.env)
+            now = structs.replace(
+                now, nvcc=now.nvcc or kernel.request.context.nvcc
+            )  # this machine may have none
+            request = structs.replace(kernel.request, context=now)
+            found.wanted.append(WantedKernel(f"{job} for {kernel.gpu.name}", request, kernel.tuner))
+            if here.would_ask(request) != request:
+                foreign[job.kernel.source] = None
+    found.failed += [
+        f"{path} was recorded with another TileLang or nvcc, so a program here misses its kernels."
+        for path in foreign
+    ]
+    if sweeps := [group for group in groups if not isinstance(group.jobs[0].kernel, recording.Recorded)]:
+        _add_elaborated(sweeps, sources, found)
+    return found
+
+
+def _add_elaborated(groups: Sequence[JobGroup], sources: check.Sources, found: SourceRequests) -> None:
+    with check.elaborating(groups, sources) as (results, asked):
+        tuners: dict[str | None, str] = {}
+        for result in results:
+            if not result.ok:
+                found.failed.append(f"{result.job} for {result.gpu} failed: {headline(result.error)}")
+            tuners |= {each.key: str(result.job) for each in result.artifacts if each.config is not None}
+        for note in notes.read_all(asked):
+            label = f"{note.request} for {note.gpu}"
+            found.wanted.append(WantedKernel(label, note.request, tuners.get(note.request.key)))
+
+
 def to_keep(cache: Cache, items: Sequence[Item], sources: check.Sources) -> SourceKeys:
     """As `wanted`, for deleting the rest: a source that matches must not hide one that does not."""
     for path in filter(recording.is_recording, sources.paths):
@@ -56,6 +123,19 @@ def to_keep(cache: Cache, items: Sequence[Item], sources: check.Sources) -> Sour
     for path in sources.paths:
         own = wanted(cache, items, replace(sources, paths=[path]))
         found.keys |= own.keys
+        found.failed += own.failed
+    return found
+
+
+def to_keep_remotely(held: Set[str], sources: check.Sources) -> SourceKeys:
+    """As `to_keep`, given the keys that a remote holds."""
+    found = SourceKeys()
+    for path in sources.paths:
+        own = requests(replace(sources, paths=[path]))
+        keys = {key for each in own.wanted for key in (each.request.key, *each.request.aliases)}
+        if held.isdisjoint(keys) and not own.failed:
+            raise SetupError(f"No kernel of {path} is in the remote, so nothing was done.")
+        found.keys |= keys
         found.failed += own.failed
     return found
 

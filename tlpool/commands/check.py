@@ -1,5 +1,6 @@
 """Which kernels of some sweeps and recordings a program on this machine would find in a cache."""
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,7 +18,7 @@ from tlpool.dispatch.destination import Destination
 from tlpool.dispatch.executor import JobGroup
 from tlpool.errors import SetupError, log
 from tlpool.pool import Pool, executor_of, scratch_cache, uses_server
-from tlpool.results import headline
+from tlpool.results import Result, headline
 
 
 @dataclass(frozen=True)
@@ -129,23 +130,30 @@ def _recorded(
         yield Checked(str(each), each.kernel.gpu.name, request.key, finding, bool(each.kernel.tuner))
 
 
-def _elaborated(
-    groups: Sequence[JobGroup], lookup: Lookup, destination: Destination, sources: Sources
-) -> Iterator[Checked]:
+@contextlib.contextmanager
+def elaborating(
+    groups: Sequence[JobGroup], sources: Sources, destination: Destination | None = None
+) -> Iterator[tuple[Iterator[Result], Cache]]:
+    """The jobs' results, with nothing built, and a scratch cache whose notes hold their requests."""
     server = uses_server(sources.address, sources.workers)
-    # The pool leaves each request in a scratch cache, so the one under test may be read-only.
+    gpus = [group.gpu for group in groups]
     with (
         scratch_cache() as scratch,
-        Pool(
-            [group.gpu for group in groups], scratch, sources.address, sources.workers, server=server
-        ) as pool,
+        Pool(gpus, scratch, sources.address, sources.workers, server=server, remote="") as pool,
     ):
         executor = executor_of(pool)
         executor.skips_builds = True
-        executor.destination = destination
-        asked, seen = Cache([Path(scratch)]), set()
-        for future in list(executor.submit(groups, sources.timeout)):
-            result = future.result()
+        executor.destination = destination or executor.destination
+        futures = list(executor.submit(groups, sources.timeout))
+        yield (future.result() for future in futures), Cache([Path(scratch)])
+
+
+def _elaborated(
+    groups: Sequence[JobGroup], lookup: Lookup, destination: Destination, sources: Sources
+) -> Iterator[Checked]:
+    with elaborating(groups, sources, destination) as (results, asked):
+        seen = set()
+        for result in results:
             if not result.ok:
                 yield Checked(str(result.job), result.gpu, None, Finding("failed", (headline(result.error),)))
             for artifact in result.artifacts:

@@ -80,6 +80,13 @@ class KernelRequest(msgspec.Struct, frozen=True):
     cache_dir: str | None = None  # where the job's code has moved TileLang's cache
 
 
+class Upload(msgspec.Struct, frozen=True):
+    """The remote that a node is to upload to."""
+
+    url: str
+    fingerprint: str  # of the caller's endpoint and key
+
+
 class Outcome(msgspec.Struct, frozen=True):
     """How a task ended. BUILT stands for success of any task."""
 
@@ -128,6 +135,7 @@ class Build(Message, frozen=True):
     request: Request  # without its TIR, if this worker made it
     parked: int | None = None  # the elaboration whose child waits to lower this request
     cache_roots: tuple[str, ...] = ()  # read for device binaries, never written
+    upload: Upload | None = None
 
 
 class Promote(Message, frozen=True):
@@ -196,6 +204,7 @@ class Built(Message, frozen=True):
     entries: tuple[Entry, ...] = ()
     usage: Usage = Usage()
     context: BuildContext = BuildContext()
+    uploaded: Upload | None = None
 
 
 Event = Ready | Passed | Broken | Heartbeat | Waiting | Lost | Elaborated | Built

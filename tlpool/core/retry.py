@@ -19,6 +19,7 @@ DISK_PAUSES = tuple(2**attempt for attempt in range(ATTEMPTS - 1))
 # Likewise for what passes on a shared file system: stale handles, busy files, and late visibility.
 CACHE_PAUSES = (0.05, 0.1, 0.2, 0.4, 0.8, 1.6)
 CACHE_REST_SECONDS = 30
+REMOTE_REST_SECONDS = 30  # for which a remote that has failed is not asked
 UNSEEN = (errno.ENOENT, errno.EEXIST, errno.ENOTEMPTY)  # from a change that this machine does not see yet
 _TRANSIENT = (errno.ESTALE, errno.EBUSY, errno.EAGAIN)
 

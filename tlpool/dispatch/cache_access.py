@@ -51,7 +51,7 @@ class CacheAccess:
                 each = replace(each, error=_objection(each.request, each.cache_dir, state, found.warnings))
             found.asked.append(each)
         for request in (each.request for each in found.asked if each.request and not each.error):
-            if request.key not in building and (outcome := self._find(request, state)):
+            if request.key not in building and (outcome := self.find(request, state)):
                 found.outcomes[request.key] = outcome
         return found
 
@@ -92,7 +92,7 @@ class CacheAccess:
         conflict = state.submission.carried_conflict(request.key, carried)
         return KernelRequest(replace(request, context=here), conflict)
 
-    def _find(self, request: Request, state: JobState) -> KeyOutcome | None:
+    def find(self, request: Request, state: JobState) -> KeyOutcome | None:
         cache, gpu = state.submission.cache, state.future.gpu
         try:
             path = cache.find(request.entry, request.context)

@@ -19,11 +19,12 @@ from typing import Any
 
 from msgspec import structs
 
+from tlpool.cache.remote import settings
 from tlpool.core import messages
 from tlpool.core.gpus import Profile
 from tlpool.core.messages import Built, Elaborated, Outcome
 from tlpool.core.request import Request
-from tlpool.dispatch import scheduler
+from tlpool.dispatch import remote_access, scheduler
 from tlpool.dispatch.cache_access import CacheAccess, LookedUp
 from tlpool.dispatch.job_state import JobFuture, JobState, KeyOutcome
 from tlpool.errors import SetupError, log
@@ -79,6 +80,7 @@ class Dispatcher:
         self._warn_once = lru_cache(4096)(log.warning)
         self._readers = ThreadPoolExecutor(READERS, "tlpool-lookup")
         self._publishers = ThreadPoolExecutor(PUBLISHERS, "tlpool-publish")
+        self._transfers = ThreadPoolExecutor(settings.THREADS, "tlpool-remote")
         self._replicators = ThreadPoolExecutor(PUBLISHERS, "tlpool-replicate") if replicate else None
         self._thread = threading.Thread(target=self._run, name="tlpool-dispatch", daemon=True)
         self._thread.start()
@@ -106,6 +108,7 @@ class Dispatcher:
             self._thread.join()
         self.fleet.close()
         self._readers.shutdown(cancel_futures=True)
+        self._transfers.shutdown(wait=False, cancel_futures=True)
         self._publishers.shutdown()  # what was already built is kept
         if self._replicators:
             self._replicators.shutdown(wait=False, cancel_futures=True)
@@ -161,7 +164,7 @@ class Dispatcher:
                 self._scheduler.delivered(message.id)
                 self._unpublished += 1
                 work = partial(self._access.publish, build.request, build.owner, message, worker.node)
-                then = partial(self._published, message.id, message.outcome, worker.node)
+                then = partial(self._published, message.id, message.outcome, message.uploaded, worker.node)
                 self._in_thread(self._publishers, work, then)
 
     def _act(self, decision: scheduler.Decision) -> None:
@@ -184,15 +187,21 @@ class Dispatcher:
                 if (state := self._jobs.pop(decision.job, None)) and state.again:
                     state.restart()
                     self._accept(decision.job, state)
+                elif state and (paths := remote_access.to_push(state)):
+                    work = partial(remote_access.push, state, paths, self.ships_code)
+                    self._in_thread(self._transfers, work, lambda _: self._finish(state))
                 elif state:
-                    result = state.result()
-                    for warning in state.warnings:
-                        self._warn_once(warning)
-                    if self._replicators:
-                        work = partial(self._replicated, state, result)
-                        self._in_thread(self._replicators, work, partial(_resolve, state.future))
-                    else:
-                        _resolve(state.future, result)
+                    self._finish(state)
+
+    def _finish(self, state: JobState) -> None:
+        result = state.result()
+        for warning in state.warnings:
+            self._warn_once(warning)
+        if self._replicators:
+            work = partial(self._replicated, state, result)
+            self._in_thread(self._replicators, work, partial(_resolve, state.future))
+        else:
+            _resolve(state.future, result)
 
     def _accept(self, job: int, state: JobState) -> None:
         self._jobs[job] = state
@@ -245,8 +254,9 @@ class Dispatcher:
                 build.holder, request = None, structs.replace(request, tir=b"", script=b"")
             build.running_with = build.timeout
             roots = tuple(map(str, state.submission.cache.roots))
+            upload = remote_access.for_node(state) if self.ships_code else None
             command = messages.Build(
-                run.task, run.priority, build.timeout, state.call, request, run.parked, roots
+                run.task, run.priority, build.timeout, state.call, request, run.parked, roots, upload
             )
         if state.code:
             self._send_code(run.worker, state.code)
@@ -275,7 +285,13 @@ class Dispatcher:
             key for key in keys if self._scheduler.is_building(key) and self._builds[key].is_for(state)
         }
         work = partial(self._access.look_up, state, message.asked, worker, building)
-        self._in_thread(self._readers, work, partial(self._looked_up, message, worker, ends))
+        threads = self._readers
+        if state.submission.remote:
+            threads, work = (
+                self._transfers,
+                partial(remote_access.look_up, self._access, work, state, building),
+            )
+        self._in_thread(threads, work, partial(self._looked_up, message, worker, ends))
 
     def _looked_up(
         self, message: Elaborated, worker: WorkerOffer | None, ends: list[threading.Event], found: LookedUp
@@ -310,9 +326,16 @@ class Dispatcher:
         except RuntimeError:  # executors stop with the main thread, which the pool's user may outlive
             self._events.put(partial(then, work()))
 
-    def _published(self, task: int, outcome: Outcome, node: str, key_outcome: KeyOutcome) -> None:
+    def _published(
+        self,
+        task: int,
+        outcome: Outcome,
+        uploaded: messages.Upload | None,
+        node: str,
+        key_outcome: KeyOutcome,
+    ) -> None:
         self._unpublished -= 1
-        self._built(task, outcome, node, key_outcome)
+        self._built(task, outcome, node, replace(key_outcome, uploaded=uploaded) if uploaded else key_outcome)
 
     def _built(self, task: int, outcome: Outcome, node: str | None, key_outcome: KeyOutcome) -> None:
         key, waiters = self._scheduler.built(task)

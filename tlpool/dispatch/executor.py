@@ -9,12 +9,14 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from tlpool.adapter import toolchain
+from tlpool.cache.remote.settings import RemoteSettings
 from tlpool.cache.store import Cache
 from tlpool.core.gpus import Profile
+from tlpool.dispatch import remote_access
 from tlpool.dispatch.calls import Packer, Snapshots
 from tlpool.dispatch.destination import Destination
 from tlpool.dispatch.job_state import JobFuture, JobState, Submission
-from tlpool.errors import SetupError
+from tlpool.errors import SetupError, log
 from tlpool.jobs import Job, not_a_job
 from tlpool.process.limits import checked_timeout
 from tlpool.results import Result
@@ -45,13 +47,20 @@ class JobGroup:
 
 class Executor:
     def __init__(
-        self, cache: Cache, dispatcher: JobTaker, timeout: float, env: Mapping[str, str], is_named: bool
+        self,
+        cache: Cache,
+        dispatcher: JobTaker,
+        timeout: float,
+        env: Mapping[str, str],
+        is_named: bool,
+        remote: RemoteSettings | None = None,
     ) -> None:
         """`env` is the one that the workers start with. `is_named` if the caller has chosen the cache."""
         self.cache, self.dispatcher, self.timeout = cache, dispatcher, timeout
         self.destination = Destination(cache.roots, is_named)
         self._env, self.on_cluster = env, dispatcher.ships_code
         self.skips_builds = False
+        self._remote = remote_access.connect(remote) if remote else None
         self._nvcc = toolchain.find_nvcc()
         self.closed = False
         self.pid = os.getpid()
@@ -84,7 +93,7 @@ class Executor:
         """`timeout` overrides the groups' own."""
         if not isinstance(priority, int) or abs(priority) > _MAX_PRIORITY:
             raise SetupError(f"priority must be a whole number, not {priority!r}.")
-        submission = Submission(self.cache, self.destination, self.skips_builds)
+        submission = Submission(self.cache, self.destination, self.skips_builds, self._remote)
         for group in groups:
             seconds = checked_timeout(
                 next(t for t in (timeout, group.timeout, self.timeout) if t is not None)
@@ -102,6 +111,14 @@ class Executor:
                     future.add_done_callback(self._pending.discard)
                     self.dispatcher.submit(JobState(future, call, code, seconds, priority, submission))
                 yield future
+
+    def push(self, paths: Sequence[str]) -> None:
+        """Upload entries that no job has built, such as tuning results."""
+        warnings: list[str] = []
+        if self._remote:
+            self._remote.push(self.cache, paths, warnings.append)
+        for warning in dict.fromkeys(warnings):
+            log.warning(warning)
 
     def close(self, cancel: bool) -> None:
         with self._lock:

@@ -7,20 +7,23 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from tlpool.cache import notes
 from tlpool.cache.store import Cache
 from tlpool.core.build_context import BuildContext
-from tlpool.core.messages import WARNING_MARK, Call, Code, KernelRequest, Outcome
+from tlpool.core.messages import WARNING_MARK, Call, Code, KernelRequest, Outcome, Upload
 from tlpool.core.recording import Recorded
 from tlpool.core.request import Request, Usage
 from tlpool.dispatch.destination import Destination
 from tlpool.errors import JobsFailed
 from tlpool.jobs import Job
 from tlpool.results import Artifact, Result, Span, Status, headline
+
+if TYPE_CHECKING:
+    from tlpool.cache.remote.tier import Remote
 
 _PLAIN = BuildContext()
 
@@ -51,6 +54,7 @@ class KeyOutcome:
     request: Request | None = None  # only if the cache cannot hold its note
     entries: tuple[str, ...] = ()  # its paths within a cache, one for each of its keys
     compile_remains: bool = False
+    uploaded: Upload | None = None  # by the node that built it
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,6 +64,7 @@ class Submission:
     cache: Cache
     destination: Destination
     skips_builds: bool = False  # each request is then only noted in the cache, and counts as cached
+    remote: "Remote | None" = None
     id: int = field(default_factory=itertools.count().__next__)
     # By key. Headers are left out, since the user may edit one meanwhile.
     contexts: dict[str, BuildContext] = field(default_factory=dict)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Literal
 
 import msgspec
 
+from tlpool.cache.remote import settings
 from tlpool.errors import SetupError
 from tlpool.process import limits
 from tlpool.process.session import Journal, Live, Notice, Session
@@ -73,6 +74,7 @@ def checked(
         raise SetupError(f"on_miss must be 'build', 'warn' or 'fail', not {on_miss!r}.")
     limits.settings()  # these refuse a bad variable here, and not in the server
     limits.idle_seconds()
+    settings.current()
     if profile := gpus.resolve(gpu) if gpu else None:
         toolchain.require_nvcc(profile)
     return Live(

@@ -9,12 +9,13 @@ from pathlib import Path
 
 from tlpool.adapter import environment
 from tlpool.adapter.user_code.tracebacks import explain
+from tlpool.cache.remote import settings
 from tlpool.core import build_context
 from tlpool.core.recording import RecordedKernel
 from tlpool.core.request import Request
 from tlpool.intercept import interruptions
 from tlpool.process.session import Live
-from tlpool.results import Status, headline
+from tlpool.results import PULL_PHASE, Status, headline
 from tlpool.server import counts
 from tlpool.server.counts import Counts
 
@@ -25,7 +26,7 @@ _REST_SECONDS = 300  # after a loss, or each miss would wait for a server that c
 _provided: set[Path] = set()
 _left_to_program: set[Path] = set()
 _overruns: dict[tuple[Path, float | None], str] = {}  # by timeout too, since a later `enable` may allow more
-_explained: set[str] = set()  # the reasons for a fallback
+_explained: set[str] = set()  # the reasons for a fallback, and the remote's warnings
 _lost = (-float("inf"), "")  # when, and why
 
 
@@ -65,6 +66,11 @@ class LivePolicy:
             self._say(fallback.text + " The program compiles by itself." * (fallback.reason != "stale"))
         self._count(Counts(misses=1, fallbacks=1, fallback_reasons={fallback.reason: 1}), began)
 
+    def _say_once(self, warning: str) -> None:
+        if warning not in _explained:
+            _explained.add(warning)
+            self._say(warning)
+
     def _count(self, more: Counts, began: float | None) -> None:
         if began and more.misses:
             more += Counts(seconds_waited=time.monotonic() - began)
@@ -76,14 +82,18 @@ class LivePolicy:
         request, timeout = kernel.request, self._options.timeout
         if self._options.on_miss == "warn":
             self._say(f"{request} was not in the cache.")
-        _require_buildable(request)
-        if time.monotonic() < _lost[0] + _REST_SECONDS:
-            raise Fallback("server", _lost[1])
+        if obstacle := _obstacle(request):
+            if not _pull(kernel, roots, self._say_once):
+                raise obstacle
+            _provided.add(roots[0] / entry)
+            return Counts(misses=1, pulled=1)
 
         from tlpool.server import client, connection  # a program that only hits needs neither
 
         try:
-            result = client.build(kernel, roots, timeout or _NO_DEADLINE, self._options.address)
+            result = client.build(
+                kernel, roots, timeout or _NO_DEADLINE, self._options.address, self._say_once
+            )
         except connection.ServerLost as error:
             interruptions.pass_on(error)
             _lost = time.monotonic(), str(error)
@@ -99,6 +109,8 @@ class LivePolicy:
         _provided.add(roots[0] / entry)
         with contextlib.suppress(Exception):
             sys.stderr.write(result.log)  # TileLang's warnings about the kernel
+        if PULL_PHASE in result.seconds:
+            return Counts(misses=1, pulled=1)
         return Counts(misses=1, built=1) if result.status is Status.BUILT else Counts(misses=1, shared=1)
 
 
@@ -119,8 +131,22 @@ def _is_stale(entry: Path, make: Callable[[], RecordedKernel]) -> bool:
     return not built.is_plain and bool(make().request.context.differences(built))
 
 
-def _require_buildable(request: Request) -> None:
+def _obstacle(request: Request) -> Fallback | None:
+    """Why the server will not build this."""
     if request.callbacks:
-        raise Fallback("callback", f"The server cannot run the program's {request.callbacks[0]}.")
+        return Fallback("callback", f"The server cannot run the program's {request.callbacks[0]}.")
     if not (request.is_poolable or request.kind == "c"):
-        raise Fallback("backend", "The server builds only with nvcc and the default backend, or for `cpu`.")
+        return Fallback("backend", "The server builds only with nvcc and the default backend, or for `cpu`.")
+    return Fallback("server", _lost[1]) if time.monotonic() < _lost[0] + _REST_SECONDS else None
+
+
+def _pull(kernel: RecordedKernel, roots: Sequence[Path], warn: Callable[[str], None]) -> bool:
+    """In the program itself, for a kernel that the server is not asked for."""
+    if (wanted := settings.current()) is None:
+        return False
+    from tlpool.cache.store import Cache
+    from tlpool.dispatch.remote_access import shared
+
+    cache = Cache(roots)
+    cache.open()
+    return bool(shared(wanted).pull(cache, kernel.gpu.name, [kernel.request], warn))

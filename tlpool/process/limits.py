@@ -30,6 +30,11 @@ def idle_seconds() -> float:
     return _number(IDLE) or 900.0
 
 
+def remote_seconds() -> float:
+    """How long a job may wait for the remote."""
+    return _number("TLPOOL_REMOTE_SECONDS") or 5.0
+
+
 def checked_timeout(timeout: float) -> float:
     if not isinstance(timeout, int | float) or not timeout > 0:
         raise SetupError(f"The timeout must be a positive number of seconds, not {timeout!r}.")

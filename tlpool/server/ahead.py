@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from concurrent.futures import Future
 
 from tlpool.adapter import environment
+from tlpool.cache.remote import settings
 from tlpool.cache.store import Cache, roots_from
 from tlpool.dispatch.executor import DEFAULT_TIMEOUT, Executor, JobGroup
 from tlpool.errors import SetupError, log
@@ -20,7 +21,9 @@ class Ahead:
         self.built = 0
         cache = Cache(roots_from(environment.setting(environment.CACHE_DIR)))
         server = ServerDispatcher(address, None)
-        self._executor = Executor(cache, server, timeout or DEFAULT_TIMEOUT, server.env, is_named=False)
+        self._executor = Executor(
+            cache, server, timeout or DEFAULT_TIMEOUT, server.env, is_named=False, remote=settings.current()
+        )
         self._timeout = timeout
         self._pending: set[Future[Result]] = set()
         self._is_finished = False

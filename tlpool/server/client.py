@@ -15,6 +15,7 @@ from pathlib import Path
 from msgspec import structs
 
 from tlpool.adapter import toolchain
+from tlpool.cache.remote import settings
 from tlpool.core.gpus import Profile
 from tlpool.core.messages import Cancel
 from tlpool.core.recording import Recorded, RecordedKernel
@@ -29,18 +30,28 @@ from tlpool.server import identity, protocol
 from tlpool.server.connection import ServerConnection, ServerLost
 
 
-def build(kernel: RecordedKernel, roots: Sequence[Path], timeout: float, address: str | None) -> Result:
+def build(
+    kernel: RecordedKernel,
+    roots: Sequence[Path],
+    timeout: float,
+    address: str | None,
+    warn: Callable[[str], object] = log.warning,
+) -> Result:
     """Each call has its own connection, so threads, forks and Ctrl-C need no care. Raises ServerLost."""
     wanted = identity.current(address)
     packer = Packer(kernel.gpu, {} if address else None, wanted.env)
     call, code = packer.pack(Job(Recorded(Path(), kernel), _base=""))
     cache = tuple(map(str, roots))
-    terms = protocol.Terms(0, cache, cache, is_named=True)
+    terms = protocol.Terms(0, cache, cache, is_named=True, remote=settings.current())
     with contextlib.closing(ServerConnection(wanted)) as server:
         if code:
             server.send(code)
         server.send(protocol.Submit(0, terms, call, timeout, protocol.WAITED_FOR, ("The kernel", kernel)))
-        result: Result = pickle.loads(server.receive().result)
+        done = server.receive()
+    result: Result = pickle.loads(done.result)
+    for warning in done.warnings:
+        if warning not in result.log:
+            warn(warning)
     return result
 
 
@@ -89,6 +100,7 @@ class ServerDispatcher:
             tuple(map(str, given.destination.roots)),
             given.destination.is_named,
             given.skips_builds,
+            given.remote.settings if given.remote else None,
         )
         if state.code and state.code.digest not in self._sent_code:
             self._sent_code.add(state.code.digest)

@@ -19,9 +19,10 @@ _MAX_BYTES = 1 << 16
 class Counts(msgspec.Struct, frozen=True):
     version: int = FORMAT_VERSION
     hits: int = 0
-    misses: int = 0  # the next four together
+    misses: int = 0  # the next five together
     built: int = 0
     shared: int = 0  # built for another that asked first
+    pulled: int = 0  # from the remote
     timeouts: int = 0
     fallbacks: int = 0
     fallback_reasons: dict[str, int] = {}
@@ -40,6 +41,7 @@ class Counts(msgspec.Struct, frozen=True):
             counted(self.hits, "hit"),
             f"{self.built:,} built",
             f"{self.shared:,} shared",
+            *[f"{self.pulled:,} pulled"] * bool(self.pulled),
             counted(self.fallbacks, "fallback") + f" ({reasons})" * bool(reasons),
             *[counted(self.timeouts, "timeout")] * bool(self.timeouts),
             *[f"{self.built_ahead:,} built ahead"] * bool(self.built_ahead),

@@ -26,6 +26,7 @@ from tlpool.cache.store import Cache
 from tlpool.core import gpus
 from tlpool.core.messages import Call, Cancel, Code, Heartbeat
 from tlpool.core.recording import Recorded
+from tlpool.dispatch import remote_access
 from tlpool.dispatch.destination import Destination
 from tlpool.dispatch.dispatcher import Dispatcher
 from tlpool.dispatch.executor import cancel_all
@@ -192,8 +193,9 @@ class Server:
 def _submission(terms: protocol.Terms) -> Submission:
     cache = Cache([*map(Path, terms.roots)])
     cache.open()
+    destination = Destination((*map(Path, terms.destination),), terms.is_named)
     return Submission(
-        cache, Destination((*map(Path, terms.destination),), terms.is_named), terms.skips_builds
+        cache, destination, terms.skips_builds, remote_access.shared(terms.remote) if terms.remote else None
     )
 
 

@@ -4,6 +4,7 @@ import os
 import socket
 import struct
 
+from tlpool.cache.remote.settings import RemoteSettings
 from tlpool.core.messages import Call, Cancel, Code, Heartbeat, Message
 from tlpool.core.recording import RecordedKernel
 
@@ -21,6 +22,7 @@ class Terms(Message, frozen=True):
     destination: tuple[str, ...]
     is_named: bool
     skips_builds: bool = False
+    remote: RemoteSettings | None = None
 
 
 class Submit(Message, frozen=True):

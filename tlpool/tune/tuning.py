@@ -63,6 +63,7 @@ class Tuning:
             self._artifacts,
             on_trial,
         )
+        self._winners = shared.winners
         self._cases = [
             Case(rank, *pair, shared) for rank, pair in enumerate(zip(specs, openings, strict=True))
         ]
@@ -81,6 +82,7 @@ class Tuning:
         finally:
             cancel_all(self._futures)
             self._gpu_pool.close()
+        self._executor.push(list(self._winners))
         return self.results()
 
     def results(self) -> list[Tuned]:

@@ -14,6 +14,7 @@ from tlpool.process import framing
 from tlpool.process.children import TaskFailure
 from tlpool.process.supervisor import Supervisor, main
 from tlpool.results import Status, headline
+from tlpool.worker import uploads
 from tlpool.worker.disk_space import DiskSpace
 from tlpool.worker.tasks import Tasks
 
@@ -91,6 +92,8 @@ class Worker:
             event = await self._with_disk_space(command)
             if isinstance(event, Elaborated):
                 self._keep(event)
+            elif isinstance(event, Built) and isinstance(command, Build) and command.upload and event.entries:
+                event = await uploads.upload(command, event)
             # A node that cannot build fails fastest, and so would drain the queue.
             doubtful = _error(event) and not (isinstance(event, Elaborated) and self._disk.look())
             if not doubtful or await self._is_sound():

@@ -19,7 +19,7 @@ from tests.support.caches import binary, fill, kernel, note, one_of_each, run, t
 from tlpool import SetupError
 from tlpool.adapter import context, toolchain
 from tlpool.cache import notes
-from tlpool.cache.admin import bundle, packing
+from tlpool.cache.admin import bundle, packing, records
 from tlpool.cache.store import Cache
 from tlpool.core.messages import Entry
 
@@ -171,7 +171,7 @@ def test_a_bad_member_is_refused_and_the_cache_is_unchanged(tmp_path, cache, cas
 )
 def test_pack_and_unpack_keep_the_same_limits(packed, cache, monkeypatch, limit, value, words):
     before = tree(packed.parent)
-    monkeypatch.setattr(bundle, limit, value)
+    monkeypatch.setattr(bundle if hasattr(bundle, limit) else records, limit, value)
     for root, command in ((cache, "unpack"), (packed.parent / "source", "pack")):
         with pytest.raises(SetupError, match=words):
             run(root, command, packed)

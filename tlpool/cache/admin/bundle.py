@@ -1,12 +1,11 @@
 """A bundle: parts of a cache in one file.
 
     "tlpool bundle 1\\n"
-    for each record:    stored size: u32   size: u32   MessagePack, deflated
+    records, as in `records.py`
     the SHA-256 of all that is before it
 
 The records are members in the order of their paths, and last a `Summary`. The order shows a duplicate
-with no list of the paths seen, and sizes that come first let a bomb be refused before it is inflated.
-A member is a cache path and plain files: the format has no way to state a link or a mode.
+with no list of the paths seen.
 """
 
 import contextlib
@@ -14,34 +13,26 @@ import hashlib
 import os
 import re
 import stat
-import struct
 import uuid
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, BinaryIO, NoReturn, TypeVar
+from typing import BinaryIO, NoReturn
 
 import msgspec
 
-from tlpool.cache import entries
-from tlpool.cache.admin import inventory
+from tlpool.cache.admin import inventory, records
 from tlpool.core.messages import Entry
 from tlpool.errors import SetupError, errors_named
 
 FORMAT_VERSION = 1
 MAX_BYTES = 64 << 30  # packed or unpacked
 MAX_MEMBERS = 1_000_000
-MAX_MEMBER_BYTES = 256 << 20
-MAX_FILES = 64  # in a member
-MAX_PARSED_BYTES = 16 << 20  # parsing can take many times a text's size
 MAX_RATIO = 100  # kernels shrink to about a fifth
 ANY_RATIO_BYTES = 256 << 20
 
 _MAGIC = b"tlpool bundle "
 _FIRST_LINE = b"%s%d\n" % (_MAGIC, FORMAT_VERSION)
-_SIZES = struct.Struct("<II")
 _DIGEST_SIZE = 32
-_FILE_NAME = re.compile(r"\w[\w.+-]{0,199}", re.ASCII)
 
 
 class Needs(msgspec.Struct, frozen=True):
@@ -59,36 +50,9 @@ class Summary(msgspec.Struct, frozen=True, tag="summary"):
     needs: tuple[Needs, ...]
 
 
-class _Member(msgspec.Struct, frozen=True, tag="member", forbid_unknown_fields=True):
-    path: Annotated[str, msgspec.Meta(max_length=400)]
-    files: Annotated[list[tuple[str, bytes]], msgspec.Meta(max_length=MAX_FILES)]
-
-
-_Decoded = TypeVar("_Decoded", Summary, _Member)
-
-
-def obstacle(entry: Entry) -> str | None:
-    """Why no bundle can hold this entry, whole or not."""
-    if (kind := inventory.kind_of(entry.path)) is None:
-        return "its path is not a place in a cache"
-    if len(entry.files) > MAX_FILES:
-        return f"it has more than the limit of {MAX_FILES} files"
-    lone = f"kernel{Path(entry.path).suffix}"
-    if entries.is_lone_file(entry.path) and entry.files.keys() - {lone + entries.SIDECAR} != {lone}:
-        return "it is not one file"
-    for name, data in entry.files.items():
-        if not _FILE_NAME.fullmatch(name):
-            return f"{name[:200]!r} is not a plain file name"
-        if (kind in inventory.OWN_FILES or name.endswith(".json")) and len(data) > MAX_PARSED_BYTES:
-            return f"{name} is larger than the limit of {MAX_PARSED_BYTES >> 20} MiB"
-    if len(_encode(entry)) > MAX_MEMBER_BYTES:
-        return f"it is larger than the limit of {MAX_MEMBER_BYTES >> 20} MiB"
-    return None
-
-
 def compress(entry: Entry) -> bytes:
     """The record for `Writer.add`. Threads can do this side by side."""
-    return _frame(_encode(entry))
+    return records.encode(records.Member.of(entry))
 
 
 def check_destination(path: Path) -> None:
@@ -117,12 +81,12 @@ class BundleWriter:
         self._append(record)
 
     def finish(self, summary: Summary) -> None:
-        self._append(_frame(msgspec.msgpack.encode(summary)))
+        self._append(records.encode(summary))
         self._file.write(self._digest.digest())
         _check_totals(self._path, self._members, self._size, self._file.tell())
 
     def _append(self, record: bytes) -> None:
-        self._size += _SIZES.unpack_from(record)[1]
+        self._size += records.SIZES.unpack_from(record)[1]
         _check_totals(self._path, self._members, self._size, None)
         self._file.write(record)
         self._digest.update(record)
@@ -159,16 +123,16 @@ class BundleReader:
         for last in self._records():
             self._members, size = self._members + 1, size + last[2]
             _check_totals(path, self._members, size, self._end + _DIGEST_SIZE)
-        if last is None or last[2] > MAX_PARSED_BYTES:
+        if last is None or last[2] > records.MAX_PARSED_BYTES:
             self._refuse("it has no summary")
         self.summary = self._decode(last, Summary)
 
     def members(self) -> Iterator[tuple[inventory.ItemKind, Entry]]:
         previous = ""
         for _, record in zip(range(self._members), self._records(), strict=False):
-            member = self._decode(record, _Member)
+            member = self._decode(record, records.Member)
             entry = Entry(member.path, dict(member.files))
-            if (problem := obstacle(entry)) or (kind := inventory.kind_of(entry.path)) is None:
+            if (problem := records.obstacle(entry)) or (kind := inventory.kind_of(entry.path)) is None:
                 self._refuse(f"{entry.path!r}: {problem}")
             if entry.path <= previous or len(entry.files) < len(member.files):
                 self._refuse(f"{entry.path} is out of order, or it or one of its files comes twice")
@@ -203,25 +167,21 @@ class BundleReader:
         """Each record's offset, stored size and size."""
         at = len(_FIRST_LINE)
         while at < self._end:
-            stored, size = _SIZES.unpack(self._read(at, _SIZES.size).ljust(_SIZES.size))
-            at += _SIZES.size
-            if size > MAX_MEMBER_BYTES:
-                self._refuse(f"a member is larger than the limit of {MAX_MEMBER_BYTES >> 20} MiB")
+            stored, size = records.SIZES.unpack(self._read(at, records.SIZES.size).ljust(records.SIZES.size))
+            at += records.SIZES.size
+            if size > records.MAX_MEMBER_BYTES:
+                self._refuse(f"a member is larger than the limit of {records.MAX_MEMBER_BYTES >> 20} MiB")
             if at + stored > self._end or stored > size + size // 100 + 64:  # deflate's worst is far less
                 self._refuse("a record is not of the size that it states")
             yield at, stored, size
             at += stored
 
-    def _decode(self, record: tuple[int, int, int], expected: type[_Decoded]) -> _Decoded:
+    def _decode(self, record: tuple[int, int, int], expected: type[records.Decoded]) -> records.Decoded:
         at, stored, size = record
-        inflater = zlib.decompressobj()
         try:
-            data = inflater.decompress(self._read(at, stored), size + 1)
-            if len(data) != size or not inflater.eof or inflater.unused_data:
-                self._refuse("a record is not of the size that it states")
-            return msgspec.msgpack.decode(data, type=expected)
-        except (zlib.error, msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-            self._refuse(f"a record cannot be understood: {str(error)[:200]}")
+            return records.decode(self._read(at, stored), size, expected)
+        except records.BadRecord as error:
+            self._refuse(str(error))
 
     def _read(self, at: int, size: int) -> bytes:
         with errors_named(self._path):
@@ -250,15 +210,6 @@ def reading(path: Path) -> Iterator[BundleReader]:
         file = path.open("rb")
     with file:
         yield BundleReader(path, file)
-
-
-def _encode(entry: Entry) -> bytes:
-    return msgspec.msgpack.encode(_Member(entry.path, sorted(entry.files.items())))
-
-
-def _frame(data: bytes) -> bytes:
-    stored = zlib.compress(data)
-    return _SIZES.pack(len(stored), len(data)) + stored
 
 
 def _check_totals(path: Path, members: int, size: int, file_size: int | None) -> None:

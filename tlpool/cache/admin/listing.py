@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from tlpool.cache import inspection, notes
+from tlpool.cache import entries, inspection, notes
 from tlpool.cache.admin import parallel
 from tlpool.cache.admin.inventory import Item, ItemKind
 from tlpool.cache.store import Cache
@@ -23,24 +23,32 @@ def rows(cache: Cache, items: Sequence[Item]) -> Iterator[ListedItem]:
     for note in notes.read_all(cache):
         request = note.request
         for key in (request.key, *request.aliases):  # an alias has no note of its own
-            noted[key] = signature(request.name, request.params), note.gpu
+            noted[key] = noted_label(note)
 
-    def label(item: Item) -> tuple[str, str]:
+    def label_of(item: Item) -> tuple[str, str]:
         return noted[item.key] if item.kind is ItemKind.KERNEL and item.key in noted else _read_label(item)
 
     listed = [item for item in items if item.kind in (ItemKind.KERNEL, ItemKind.TUNED)]
-    for item, found in zip(listed, parallel.in_forks(label, listed), strict=True):
+    for item, found in zip(listed, parallel.in_forks(label_of, listed), strict=True):
         yield ListedItem(item, *found)
+
+
+def noted_label(note: notes.Note) -> tuple[str, str]:
+    return signature(note.request.name, note.request.params), note.gpu
+
+
+def label(entry: Entry) -> tuple[str, str]:
+    """Its kernel and its GPU."""
+    mark = inspection.tuned_by_tlpool(entry)
+    name = f"{'tuned ' * entries.is_tuned(entry.path)}{inspection.signature(entry)}"
+    return name, mark.model if mark else inspection.gpu(entry)
 
 
 def _read_label(item: Item) -> tuple[str, str]:
     try:
-        entry = _telling_part(item)
+        return label(_telling_part(item))
     except OSError:
         return "(cannot be read)", "?"
-    mark = inspection.tuned_by_tlpool(entry)
-    name = f"{'tuned ' * (item.kind is ItemKind.TUNED)}{inspection.signature(entry)}"
-    return name, mark.model if mark else inspection.gpu(entry)
 
 
 def _telling_part(item: Item) -> Entry:

@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 
 from tlpool.cache import entries, inspection, notes
-from tlpool.cache.admin import bundle, inventory, parallel
+from tlpool.cache.admin import bundle, inventory, parallel, records
 from tlpool.cache.admin.bundle import Needs, Summary
 from tlpool.cache.admin.inventory import OWN_FILES, Item, ItemKind
 from tlpool.cache.store import Cache, CacheError
@@ -22,13 +22,14 @@ from tlpool.errors import SetupError
 
 @dataclass
 class Transfer:
-    """What was packed or unpacked."""
+    """What was packed, unpacked, pushed or pulled."""
 
     counts: Counter[ItemKind] = field(default_factory=Counter)
     needs: Sequence[Needs] = ()
     left_out: list[str] = field(default_factory=list)  # each with its reason
     present: Counter[ItemKind] = field(default_factory=Counter)  # in the cache already
     differences: Counter[str] = field(default_factory=Counter)  # between build contexts and this machine
+    unsuitable: dict[str, str] = field(default_factory=dict)  # in a remote, and not for this machine: why
 
 
 def pack(cache: Cache, items: Sequence[Item], path: Path) -> Transfer:
@@ -45,7 +46,7 @@ def pack(cache: Cache, items: Sequence[Item], path: Path) -> Transfer:
             except CacheError as error:
                 reason = str(error)
                 continue
-            if entry and not (problem := bundle.obstacle(entry)):
+            if entry and not (problem := records.obstacle(entry)):
                 return item.kind, bundle.compress(entry), _needs(cache, item, entry)
             reason = f"{item.location}: {problem}." if problem else reason
         return reason

@@ -20,13 +20,15 @@ _Value = TypeVar("_Value")
 _adopted: Callable[[int], list[Any]]
 
 
-def in_threads(work: Callable[[_Argument], _Value], tasks: Iterable[_Argument]) -> Iterator[_Value]:
+def in_threads(
+    work: Callable[[_Argument], _Value], tasks: Iterable[_Argument], count: int = _THREADS
+) -> Iterator[_Value]:
     """In order, and unlike `Executor.map` with only a few tasks in memory."""
-    with ThreadPoolExecutor(_THREADS) as threads:
+    with ThreadPoolExecutor(count) as threads:
         pending: deque[Future[_Value]] = deque()
         for task in tasks:
             pending.append(threads.submit(work, task))
-            if len(pending) > _THREADS:
+            if len(pending) > count:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
