@@ -1,13 +1,12 @@
 """Importing TileLang once, in the process that all others are forked from."""
 
-import contextlib
 import gc
 import tempfile
 from pathlib import Path
 
 from tlpool.adapter import callbacks, environment, toolchain, upstream
 from tlpool.adapter.releases import speedups
-from tlpool.adapter.speedups import heap, z3_cache
+from tlpool.adapter.speedups import heap, native, z3_cache
 from tlpool.nvcc.host import HostBuild
 
 
@@ -16,7 +15,7 @@ def start(scratch: Path) -> HostBuild | None:
     gc.disable()  # importing makes many objects and no garbage
     heap.keep_small()
     environment.adopt({})  # TileLang installs some tracing for good while it is imported
-    with z3_cache.installed_after(scratch) if "z3_cache" in speedups.on() else contextlib.nullcontext():
+    with native.installed_after(scratch, speedups.on()):
         import torch
 
         torch.set_num_threads(1)  # a fork after a threaded op hangs at its next one
@@ -45,6 +44,7 @@ def start(scratch: Path) -> HostBuild | None:
 
 def settle() -> None:
     """Before forking: keep the collector off what exists, or each child would copy those pages."""
+    z3_cache.catch_up()
     gc.freeze()
     gc.set_threshold(50_000)
     gc.enable()

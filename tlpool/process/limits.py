@@ -10,7 +10,7 @@ JOB_MEMORY = "TLPOOL_JOB_MEMORY_GIB"
 SILENCE = "TLPOOL_SILENCE_SECONDS"
 IDLE = "TLPOOL_SERVER_IDLE_SECONDS"
 SPEEDUPS_OFF = "TLPOOL_SPEEDUPS_OFF"
-SPEEDUPS = ("ast_cache", "z3_cache", "pooled_nvcc", "primed_nvcc", "host_link")
+SPEEDUPS = ("ast_cache", "z3_cache", "layout_cache", "pooled_nvcc", "primed_nvcc", "host_link")
 _LEAST_JOB_MEMORY = 4 << 30
 
 

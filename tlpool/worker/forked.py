@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NoReturn
 import msgspec
 
 from tlpool.adapter import callbacks, context, environment, startup
-from tlpool.adapter.speedups import heap
+from tlpool.adapter.speedups import heap, layout_cache
 from tlpool.adapter.user_code.tracebacks import explain
 from tlpool.core.messages import JobEnvironment, KernelRequest, warn
 from tlpool.process import system
@@ -123,6 +123,7 @@ class Process(ForkServer):
 
         try:
             heap.reserve()
+            layout_cache.start()
             context.adopt(captured.request.context)
             with system.naming_killed_tools():
                 plan = lower.lower(captured, self.folder / "cache")

@@ -8,7 +8,6 @@ from types import SimpleNamespace
 import pytest
 
 from tests.support import commands, machine_code, stock
-from tlpool.adapter.releases import known
 from tlpool.cache import entries
 from tlpool.cache.store import Cache
 from tlpool.process import limits
@@ -170,7 +169,6 @@ def test_a_file_cut_short_is_found(release, cache, pattern):
     assert not list(cache.glob(f"{entry}*"))
 
 
-def test_every_speedup_that_suits_the_release_is_on(release):
+def test_every_speedup_is_on(release):
     code = "from tlpool.adapter.releases import speedups; print(*sorted(speedups.on()))"
-    unsuited = {"z3_cache"} if known.is_between(release.version, last="0.1.13") else set()
-    assert stock.python(code, release.env).split() == sorted({*limits.SPEEDUPS} - unsuited)
+    assert stock.python(code, release.env).split() == sorted(limits.SPEEDUPS)

@@ -61,7 +61,7 @@ def test_an_unknown_name_is_refused_before_any_work(monkeypatch, cache):
 @pytest.mark.slow
 def test_doctor_says_what_is_off_and_why():
     printed = commands.tlpool("doctor", "-g", "cpu", version="0.1.12", TLPOOL_SPEEDUPS_OFF="host_link").stdout
-    assert "TileLang 0.1.12: a known release\n  ast_cache: on\n  z3_cache: off, since in TileLang" in printed
+    assert "TileLang 0.1.12: a known release\n  ast_cache: on\n  z3_cache: on\n  layout_cache: on" in printed
     assert "primed_nvcc: on\n  host_link: off, since TLPOOL_SPEEDUPS_OFF turns it off" in printed
 
 
@@ -101,4 +101,6 @@ def test_the_callers_switch_holds_on_a_node_and_doctor_lists_that_node(cache, mo
         printed = commands.tlpool("doctor", "--address", cluster.address, "-g", "cpu").stdout
     assert result.ok and "link" not in result.seconds
     listed = printed.partition("\nOn ")[2]
-    assert node.id[:8] in listed and "z3_cache: on\n  pooled_nvcc: off, since TLPOOL_SPEEDUPS_OFF" in listed
+    assert (
+        node.id[:8] in listed and "layout_cache: on\n  pooled_nvcc: off, since TLPOOL_SPEEDUPS_OFF" in listed
+    )

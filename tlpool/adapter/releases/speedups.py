@@ -20,6 +20,7 @@ _HEADERS = "src/tl_templates/cuda/**/*.*h"
 RELIES_ON = {
     "ast_cache": ("language/eager/ast.py", "language/eager/utils.py", "language/eager/builder.py"),
     "z3_cache": (f"{_TVM}/src/target/z3/z3_prover_on.cc",),
+    "layout_cache": ("src/layout/layout.*", "src/op/parallel.cc", "src/transform/**/layout_inference.cc"),
     "pooled_nvcc": (
         *("contrib/nvcc.py", "cuda/backend.py", "engine/lower.py", "cache/*.py", _HEADERS),
         *(f"{_TVM}/python/tvm/contrib/cc.py", f"{_TVM}/src/target/codegen.cc"),
@@ -27,17 +28,16 @@ RELIES_ON = {
     "primed_nvcc": ("contrib/nvcc.py", _HEADERS),
     "host_link": ("src/backend/common/codegen/codegen_c_host.cc", f"{_TVM}/python/tvm/contrib/cc.py"),
 }
-# In the order of RELIES_ON. None where the speed-up's assumptions do not hold.
-DIGESTS: dict[str, tuple[str | None, ...]] = {
-    "0.1.12": ("3c2c34b801d9", None, "867a33e81c90", "da5c4438ac2f", "f5865182d6de"),
-    "0.1.13": ("7971bc859732", None, "335bf67c5a5d", "85bb46ef51ed", "f5865182d6de"),
-    "0.1.14": ("987b6f7a7a8c", "7fa774cbf4e2", "1672b699b6fb", "e2f3a4a79490", "1571bf4b2e2f"),
-    "0.1.15": ("6f2987417294", "7fa774cbf4e2", "a4efd59f38d5", "275b4db29039", "1571bf4b2e2f"),
-    "0.1.16": ("22f22c198611", "16b5c7357d2a", "3008cbff51f5", "d0fd4185553d", "31788f2276c4"),
+# In the order of RELIES_ON.
+DIGESTS = {
+    "0.1.12": "3c2c34b801d9 338d82719ef5 5528906f266c 867a33e81c90 da5c4438ac2f f5865182d6de",
+    "0.1.13": "7971bc859732 cfd44b91db90 f832b15b47b4 335bf67c5a5d 85bb46ef51ed f5865182d6de",
+    "0.1.14": "987b6f7a7a8c 7fa774cbf4e2 4ffb9f116c2d 1672b699b6fb e2f3a4a79490 1571bf4b2e2f",
+    "0.1.15": "6f2987417294 7fa774cbf4e2 e2d3381594c6 a4efd59f38d5 275b4db29039 1571bf4b2e2f",
+    "0.1.16": "22f22c198611 16b5c7357d2a 09c421afb729 3008cbff51f5 d0fd4185553d 31788f2276c4",
 }
-_UNSUITED = {"z3_cache": "its analyzers share one Z3 context, so no two ask the same"}
 _PART_OF_POOLING = ("primed_nvcc", "host_link")
-_BUILT_WITH_GXX = ("z3_cache", "primed_nvcc")
+_BUILT_WITH_GXX = ("z3_cache", "layout_cache", "primed_nvcc")
 
 
 def digest(name: str, folder: Path) -> str:
@@ -57,10 +57,8 @@ def obstacles() -> dict[str, str]:
     if (release := known.release(version)) is None:
         return dict.fromkeys(RELIES_ON, f"tlpool does not know TileLang {version}")
     found = {}
-    for name, expected in zip(RELIES_ON, DIGESTS[release], strict=True):
-        if expected is None:
-            found[name] = f"in TileLang {release}, {_UNSUITED[name]}"
-        elif digest(name, folder) != expected:
+    for name, expected in zip(RELIES_ON, DIGESTS[release].split(), strict=True):
+        if digest(name, folder) != expected:
             found[name] = f"{' or '.join(RELIES_ON[name])} differs from TileLang {release}'s"
         elif name in _BUILT_WITH_GXX and not shutil.which("g++"):
             found[name] = "it needs g++"

@@ -1,43 +1,23 @@
-// Remembers Z3's answers, so that lowering does not prove the same thing twice. See z3_cache.py.
+// Answers TVM's calls to Z3 without Z3, where the answer is sure to be the same. See z3_cache.py.
 //
-// TVM's calls to Z3 come here. A context starts as a journal, and its objects as numbers. When a call
-// needs an answer, the journal's hash is looked up in a table that all forks share. Only if it is not
-// there is a real context made, and given every call in the journal.
+// A context starts as a journal, and its objects as numbers. When a call needs an answer, it may follow from the
+// terms themselves. Otherwise the journal's hash is looked up in a table that all forks share, and then a
+// counterexample is sought. Only if all that fails is a real context given every call in the journal, even those
+// that were answered, since what Z3 can prove within its steps depends on what it has seen.
 
-#include <dlfcn.h>
-#include <link.h>
 #include <signal.h>
-#include <stdint.h>
-#include <stdlib.h>
-#include <string.h>
-#include <sys/mman.h>
-#include <unistd.h>
 
 #include <utility>
+
+#include "z3_solvers.h"
 
 long real_contexts;  // how many this process has had to make
 
 namespace {
 
-using Word = uint64_t;
 using Native = Word (*)(Word, Word, Word, Word, Word, Word, Word, Word);
 constexpr int kMostFunctions = 128, kMostArguments = 7;
-constexpr Word kSlots = 1 << 20, kProbes = 16;
-
-Word fold(Word word, Word factor) {
-  __uint128_t product = __uint128_t(word ^ factor) * factor;
-  return Word(product) ^ Word(product >> 64);
-}
-
-struct Hash {
-  Word a, b;
-
-  void add(Word word) {
-    a += word;  // then Feistel rounds, which lose none of the 128 bits
-    b ^= fold(a, 0x9e3779b97f4a7c15), a ^= fold(b, 0xd6e8feb86659fd93);
-    b ^= fold(a, 0xbf58476d1ce4e5b9), a ^= fold(b, 0x94d049bb133111eb);
-  }
-};
+constexpr Word kSlots = 1 << 20, kProbes = 16, kLongestJournal = 1 << 25;
 
 // The value is folded into the key, so a slot that two processes wrote at once matches nothing.
 struct Slot {
@@ -62,23 +42,14 @@ void remember(Hash key, Word value) {
   slot->a = key.a ^ value, slot->b = key.b + value, slot->value = value;
 }
 
-template <class Item>
-struct List {
-  Item* items = nullptr;
-  size_t size = 0, room = 0;
-
-  Item* grow(size_t more) {
-    if ((size += more) > room && !(items = (Item*)realloc(items, (room = 2 * size + 256) * sizeof(Item))))
-      abort();
-    return items + size - more;
-  }
-  ~List() { free(items); }
-};
-
 struct Function {
   Native native;
   char result;
   const char* arguments;
+  int object_out, number_out;  // which argument is that, or -1
+  bool counts_references;
+  Op op;
+  Call call;
 };
 Function functions[kMostFunctions];
 Native make_config, delete_config, make_context, delete_context, error_code;
@@ -94,6 +65,7 @@ void hold_interrupts(sigset_t* before) {
 struct Object {
   Word real;
   Hash term;  // of the calls that built it, whatever else the context has seen
+  bool names_timeout;
 };
 
 struct Answer {
@@ -101,11 +73,14 @@ struct Answer {
 };
 
 struct Context {
+  static constexpr Word kMark = ~Word(0);
+  Word mark = kMark;  // one that Z3 made before this library came starts with an address
   Word real = 0, error = 0;
   bool shares = true;
   Hash history{1, 2};
   List<Word> journal;  // the calls that the real context has yet to see
   List<Object> objects;
+  Solvers solvers;
 
   Context() { *objects.grow(1) = {}; }  // number 0 is the null pointer
 
@@ -117,6 +92,9 @@ struct Context {
     *journal.grow(1) = made;
     auto object = [&](Word number) {
       *journal.grow(1) = number;
+      // Answers would then depend on the clock. TVM sets the largest, which is none, in each copy of a solver.
+      if (objects[number].names_timeout && (functions[index].call != kSetNumber || uint32_t(values[1]) != ~0u))
+        shares = false;
       term.add(objects.items[number].term.a), term.add(objects.items[number].term.b);
     };
     for (const char* kind = functions[index].arguments; *kind; kind++, values++) {
@@ -130,7 +108,7 @@ struct Context {
         Word* copy = journal.grow(words);
         strncpy((char*)copy, text, words * sizeof(Word));
         for (size_t at = 0; at < words; at++) term.add(copy[at]);
-        shares &= strcmp(text, "timeout") != 0;  // answers would then depend on the clock
+        if (!strcmp(text, "timeout")) objects[made].names_timeout = true;
       } else if (*kind != 'O' && *kind != 'L') {
         term.add(*journal.grow(1) = *kind == 'b'   ? uint8_t(*values)
                                     : *kind == 'i' ? uint32_t(*values)
@@ -141,8 +119,8 @@ struct Context {
     return term;
   }
 
-  // Has the real context catch up, and returns what the last call gave.
-  Answer play() {
+  // Has the real context catch up, and returns what the last call gave. At its end only references count.
+  Answer play(bool only_references = false) {
     if (!real) {
       real_contexts++;
       Word config = make_config(0, 0, 0, 0, 0, 0, 0, 0);
@@ -170,6 +148,7 @@ struct Context {
                                   : *next++;
         }
       }
+      if (only_references && !(function.counts_references && v[0])) continue;
       sigset_t signals;
       if (function.result == 'h') hold_interrupts(&signals);
       answer.value = function.native(real, v[0], v[1], v[2], v[3], v[4], v[5], v[6]);
@@ -185,31 +164,35 @@ struct Context {
 Word call(Context* context, Word a, Word b, Word c, Word d, Word e, Word f, Word g, int index) {
   const Word values[kMostArguments] = {a, b, c, d, e, f, g};
   const Function& function = functions[index];
-  const char *object_out = strchr(function.arguments, 'O'), *number_out = strchr(function.arguments, 'L');
-  bool makes = function.result == 'o' || function.result == 'n' || object_out;
+  if (context->mark != Context::kMark) return function.native(Word(context), a, b, c, d, e, f, g);
+  bool makes = function.result == 'o' || function.result == 'n' || function.object_out >= 0;
   Word made = makes ? context->objects.size : 0;
-  context->objects.grow(makes);
+  if (makes) context->objects.add({});
   Hash term = context->note(index, values, made);
-  if (makes) context->objects.items[made] = {0, function.result == 'o' ? term : context->history};
-  if (object_out) *(Word*)values[object_out - function.arguments] = made;
-  if (strchr("von", function.result)) {
-    if (context->real) context->play();
+  context->solvers.follow(function.op, function.call, values, makes, term);
+  if (makes) context->objects[made].term = function.result == 'o' ? term : context->history;
+  if (function.object_out >= 0) *(Word*)values[function.object_out] = made;
+  if (function.result == 'v' || function.result == 'o' || function.result == 'n') {
+    if (!context->shares || context->journal.size > kLongestJournal) context->play();
     return made;
   }
 
   Hash key = function.result == 't' ? term : context->history, output_key = key;
   output_key.add(1);
-  bool shared = function.result != 's';
+  bool shared = function.result != 's', has_output = function.number_out >= 0;
   Answer answer;
-  if (context->real || !shared || !context->shares || !recall(key, &answer.value) ||
-      (number_out && !recall(output_key, &answer.output))) {
+  if (context->shares && context->solvers.answer(function.call, values, &answer.value)) return answer.value;
+  if (!shared || !context->shares || !recall(key, &answer.value) ||
+      (has_output && !recall(output_key, &answer.output))) {
+    // TVM asks only whether it is unsatisfiable, so "satisfiable" also stands for "Z3 would give up".
+    if (context->shares && function.call == kCheckAssuming && context->solvers.is_satisfiable(values)) return 1;
     answer = context->play();
     if (shared && context->shares) {
-      if (number_out) remember(output_key, answer.output);
+      if (has_output) remember(output_key, answer.output);
       remember(key, answer.value = uint32_t(answer.value));
     }
   }
-  if (number_out) *(Word*)values[number_out - function.arguments] = answer.output;
+  if (has_output) *(Word*)values[function.number_out] = answer.output;
   return answer.value;
 }
 
@@ -224,14 +207,23 @@ void* entrance_of(int index, std::integer_sequence<int, indices...>) {
   return all[index];
 }
 
-Context* open_context() { return new Context; }
+thread_local Context* newest;
+
+Context* open_context() { return newest = new Context; }
 
 void close_context(Context* context) {
-  if (context->real) delete_context(context->real, 0, 0, 0, 0, 0, 0, 0);
+  if (context->mark != Context::kMark) return void(delete_context(Word(context), 0, 0, 0, 0, 0, 0, 0));
+  if (context->real) {
+    context->play(true);
+    delete_context(context->real, 0, 0, 0, 0, 0, 0, 0);
+  }
+  if (newest == context) newest = nullptr;
   delete context;
 }
 
-Word last_error(Context* context) { return context->error; }
+Word last_error(Context* context) {
+  return context->mark == Context::kMark ? context->error : error_code(Word(context), 0, 0, 0, 0, 0, 0, 0);
+}
 
 void no_config() {}
 
@@ -247,26 +239,11 @@ void* replacement(const char* name, const char* const* names, int count) {
   return nullptr;
 }
 
-// Visits the places where a loaded library keeps the addresses of the Z3 functions that it calls.
-template <class Visit>
-bool each_import(void* library, Visit visit) {
-  link_map* map;
-  if (dlinfo(library, RTLD_DI_LINKMAP, &map)) return false;
-  Word tags[DT_NUM]{};
-  for (const ElfW(Dyn)* entry = map->l_ld; entry->d_tag; entry++) {
-    if (entry->d_tag < DT_NUM) tags[entry->d_tag] = entry->d_un.d_val;
-  }
-  const int lists[][2] = {{DT_JMPREL, DT_PLTRELSZ}, {DT_RELA, DT_RELASZ}};
-  for (auto& [start, size] : lists) {
-    const ElfW(Rela)* relocations = (const ElfW(Rela)*)tags[start];
-    for (size_t at = 0; at < tags[size] / sizeof *relocations; at++) {
-      const ElfW(Sym) & symbol = ((const ElfW(Sym)*)tags[DT_SYMTAB])[ELF64_R_SYM(relocations[at].r_info)];
-      const char* name = (const char*)tags[DT_STRTAB] + symbol.st_name;
-      if (!strncmp(name, "Z3_", 3) && !visit(name, (void**)(map->l_addr + relocations[at].r_offset)))
-        return false;
-    }
-  }
-  return true;
+int place_in(const char* text, char letter) { return strchr(text, letter) ? strchr(text, letter) - text : -1; }
+
+int place_in(const char* const* names, int count, const char* name) {
+  while (--count && strcmp(names[count], name)) continue;
+  return count;
 }
 
 }  // namespace
@@ -276,7 +253,11 @@ extern "C" bool install(void* library, const char* const* names, const char* con
   if (count > kMostFunctions) return false;
   for (int index = 0; index < count; index++) {
     const char* signature = strdup(signatures[index]);
-    functions[index] = {(Native)dlsym(library, names[index]), signature[0], signature + 2};
+    functions[index] = {(Native)dlsym(library, names[index]), signature[0], signature + 2,
+                        place_in(signature + 2, 'O'), place_in(signature + 2, 'L'),
+                        bool(strstr(names[index], "c_ref")),
+                        Op(strncmp(names[index], "Z3_mk_", 6) ? 0 : place_in(kOpNames, kOps, names[index] + 6)),
+                        Call(place_in(kCallNames, kCalls, names[index] + 3))};
   }
   make_config = (Native)dlsym(library, "Z3_mk_config"),
   delete_config = (Native)dlsym(library, "Z3_del_config");
@@ -286,13 +267,17 @@ extern "C" bool install(void* library, const char* const* names, const char* con
   size_t size = (kSlots + kProbes) * sizeof(Slot);
   table = (Slot*)mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
 
-  Word page = sysconf(_SC_PAGESIZE);
   auto can_replace = [&](const char* name, void** place) {
-    return replacement(name, names, count) &&
-           !mprotect((void*)(Word(place) & -page), page, PROT_READ | PROT_WRITE);
+    return strncmp(name, "Z3_", 3) || (replacement(name, names, count) && make_writable(place));
   };
   auto replace = [&](const char* name, void** place) {
-    return bool(*place = replacement(name, names, count));
+    if (!strncmp(name, "Z3_", 3)) *place = replacement(name, names, count);
+    return true;
   };
-  return table != MAP_FAILED && each_import(library, can_replace) && each_import(library, replace);
+  return table != MAP_FAILED && each_reference(library, can_replace) && each_reference(library, replace);
+}
+
+// Before forking. Up to TileLang 0.1.13 a thread has one context for good, and each child would replay its past.
+extern "C" void catch_up() {
+  if (newest) newest->play();
 }

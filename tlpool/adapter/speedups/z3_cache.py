@@ -1,18 +1,13 @@
-"""Sharing Z3's answers among a worker's children.
+"""Sparing Z3 the questions whose answers are known, or can be found without it.
 
-Over a third of lowering is Z3. TileLang gives each analyzer a context of its own and limits it by steps
-and not by time, so an answer depends on nothing but the calls that its context has seen. Many analyzers
-make the very same calls, in one kernel and across kernels. `z3_cache.cc` answers those from a table.
+Over a third of stock's lowering is Z3. TileLang gives each analyzer a context of its own and limits it by
+steps and not by time, so an answer depends on nothing but the calls that its context has seen. Many
+analyzers make the very same calls, and `z3_cache.cc` answers those from a table that a worker's children
+share. Most other claims are false, and a counterexample settles those in microseconds.
 """
 
-import contextlib
 import ctypes
 import os
-import subprocess
-from collections.abc import Iterator
-from pathlib import Path
-
-from tlpool.nvcc import host
 
 # Z3's functions, as "result arguments". Each also takes a context first.
 #   Results: v nothing, o a term or sort, n another object, s text,
@@ -55,25 +50,22 @@ _SIGNATURES = {
 }
 
 
-@contextlib.contextmanager
-def installed_after(scratch: Path) -> Iterator[None]:
-    """Builds the library while the block imports TileLang. Where it cannot, lowering is merely slower."""
-    library = scratch / f"z3_cache-{os.getpid()}.so"
-    command = host.own_library(Path(__file__).with_suffix(".cc"), library)
-    build = None
-    with contextlib.suppress(OSError):
-        build = subprocess.Popen(command, stderr=subprocess.DEVNULL)
-    yield
-    if build and build.wait() == 0:
-        with contextlib.suppress(OSError):
-            _install(library)
+_library: ctypes.CDLL | None = None
 
 
-def _install(library: Path) -> None:
+def install(library: ctypes.CDLL) -> None:
+    global _library
+    _library = library
     tvm = ctypes.CDLL("libtvm_compiler.so", os.RTLD_NOLOAD)
     described = {f"Z3_{name}": form for form, names in _SIGNATURES.items() for name in names.split()}
     names, forms = (
         (ctypes.c_char_p * len(described))(*(text.encode() for text in texts))
         for texts in (described.keys(), described.values())
     )
-    ctypes.CDLL(str(library)).install(ctypes.c_void_p(tvm._handle), names, forms, len(described))
+    library.install(ctypes.c_void_p(tvm._handle), names, forms, len(described))
+
+
+def catch_up() -> None:
+    """Before forking: give Z3 the calls that were put off, or each child would have to."""
+    if _library:
+        _library.catch_up()
