@@ -7,6 +7,7 @@ import pytest
 
 import tlpool
 from tests.support import stock
+from tlpool.nvcc import host
 from tlpool.nvcc.host import HostBuild
 
 
@@ -42,3 +43,12 @@ def test_libraries_that_share_an_object_file_check_their_own_sizes(tmp_path):
         {"5", str(n)} for n in sizes
     ]
     assert all(b"tlpool_constants" in Path(library).read_bytes() for library in libraries)
+
+
+def test_a_blank_library_takes_its_data_only_where_it_is_blank():
+    blank = b"code" + host._BLANKS + bytes(40) + b"more code"
+    data = host.table_of([7, 1 << 29]) + b"module"
+    assert host.filled_in(blank, data) == b"code" + host._BLANKS + data + b"\0\0more code"
+    for wrong in (blank.replace(bytes(10), bytes(9)), blank + host._BLANKS, b"code"):
+        with pytest.raises(ValueError):
+            host.filled_in(wrong, data)

@@ -1,5 +1,7 @@
 """Merging sources and cutting PTX, as text."""
 
+from pathlib import Path
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -112,3 +114,20 @@ def test_each_module_has_its_own_kernel_and_only_what_that_reaches(kernels):
 def test_ptx_that_is_not_understood_is_not_cut(extra):
     with pytest.raises(ptx.Unsplittable):
         ptx.split(f"{HEADER}.visible .entry {merge.tag(0)}k()\n{{\n}}\n{extra}", [merge.parse(source())])
+
+
+@pytest.mark.parametrize(
+    ("steps", "flags"),
+    [
+        (['ptxas -arch=sm_90a -m64 -v  "/a b/k.ptx"  -o "/a b/k" '], ["-arch=sm_90a", "-m64", "-v"]),
+        (['ptxas -arch=$ARCH "/a b/k.ptx"  -o "/a b/k"'], None),
+        (['ptxas -m64 "/a b/k.ptx"  -o "/a b/k"', "fatbinary --create=k"], None),
+        (['ptxas -m64 "/a b/k.ptx"  -o "/tmp/other"'], None),
+        ([], None),
+    ],
+)
+def test_ptxas_is_run_directly_only_if_it_is_plainly_all_that_nvcc_would_run(tmp_path, steps, flags):
+    (tmp_path / "ptxas").touch(0o755)
+    printed = "".join(f"#$ {line}\n" for line in ["TOP=/cuda", f"PATH={tmp_path}:/bin", *steps])
+    found = command.ptxas_in(printed, Path("/a b/k.ptx"), Path("/a b/k"))
+    assert found == (flags and [str(tmp_path / "ptxas"), *flags])

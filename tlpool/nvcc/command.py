@@ -1,6 +1,7 @@
 """The nvcc command that stock TileLang would have run, and the commands derived from it."""
 
 import re
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -52,6 +53,17 @@ def _repeats(flag: str, earlier: Sequence[str]) -> bool:
     if flag.startswith("-O"):
         return [other for other in earlier if other.startswith("-O")][-1:] == [flag]
     return flag == "--use_fast_math" and flag in earlier
+
+
+def ptxas_in(dry_run: str, source: Path, output: Path) -> list[str] | None:
+    """ptxas and its flags, if `nvcc --dryrun` lists no other step and nothing that a shell would expand."""
+    lines = [line.removeprefix("#$ ") for line in dry_run.splitlines() if line.startswith("#$ ")]
+    steps = [line for line in lines if not re.match(r"\w+=", line)]
+    paths = [line.removeprefix("PATH=") for line in lines if line.startswith("PATH=")]
+    files = f'"{re.escape(str(source))}" +-o "{re.escape(str(output))}"'
+    step = re.fullmatch(rf"ptxas ([-\w=,. ]*) {files} *", "\n".join(steps))
+    tool = shutil.which("ptxas", path=paths[-1]) if paths else None
+    return [tool, *step[1].split()] if step and tool else None
 
 
 def to_ptx(front_flags: Sequence[str], source: Path, output: Path) -> list[str]:

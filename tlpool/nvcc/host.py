@@ -2,7 +2,8 @@
 
 Stock TileLang prints the binary as a C array and parses the C++ headers again for every stub. Here
 the assembler includes the bytes, and the headers are precompiled once. The stubs of a sweep differ in
-little but their sizes, so those are read from a table, and one object file serves all.
+little but their sizes, so those are read from a table, and one object file serves all. It is linked with
+blanks for the table and the binary, which are then filled in for each kernel.
 """
 
 import re
@@ -17,6 +18,9 @@ _SYMBOL = "__tvm_ffi__library_bin"
 _SIZE = struct.Struct("<Q")
 _MATH = "#include <math.h>\n"  # half of a stub's compile time, and few stubs use it
 _CONSTANTS = "tlpool_constants"
+_ALIGNMENT = 32
+_BLANKS = b"\x01tlpool: table and module follow".ljust(_ALIGNMENT, b"\0")
+_MODULE_STEP = 16 << 10
 # A string, comment or directive, which stays, or an `int` that is plainly a value. 0 may be a pointer.
 _CONSTANT = re.compile(
     r"""("(?:[^"\\\n]|\\.)*+"|//[^\n]*|^#[^\n]*)|(== |\(int64_t\)|\(long long\)\()([1-9]\d{0,8})(?=[);])""",
@@ -60,12 +64,15 @@ class HostBuild(msgspec.Struct, frozen=True):
         fast = ["-include", str(header), "-pipe", "-fno-exceptions"]
         return [self.compiler, *self.flags, *fast, "-c", "-o", str(output), str(stub)]
 
-    def link(self, compiled: Path, constants: list[int], binary: bytes, output: Path) -> list[str]:
-        """Of the generalized stub's object file. Writes the other input beside `output`."""
-        table = f".pushsection .rodata\n.balign 4\n.globl {_CONSTANTS}\n.hidden {_CONSTANTS}\n{_CONSTANTS}:\n"
-        table += "".join(f".4byte {each}\n" for each in constants) + ".popsection\n"
+    def link_blank(self, compiled: Path, table: int, room: int, output: Path) -> list[str]:
+        """Of the generalized stub's object file, with that many zero bytes for its table and its module."""
         data = output.with_name("data.s")
-        data.write_text(f'{table}{self._embedding(binary, output)}.section .note.GNU-stack, "", "progbits"\n')
+        data.write_text(
+            f".section .rodata\n.balign {_ALIGNMENT}\n.ascii {_quoted(_BLANKS)}\n"
+            f".globl {_CONSTANTS}\n.hidden {_CONSTANTS}\n{_CONSTANTS}:\n.zero {table}\n"
+            f'.globl {_SYMBOL}\n.type {_SYMBOL}, "object"\n{_SYMBOL}:\n.zero {room}\n'
+            f'.size {_SYMBOL}, {room}\n.section .note.GNU-stack, "", "progbits"\n'
+        )
         gold = ["-fuse-ld=gold", "-fno-use-linker-plugin"] if shutil.which("ld.gold") else []
         libraries = ["-nodefaultlibs", "-lc", "-lgcc"]  # libstdc++ is half of the link
         return [self.compiler, *self.flags, *gold, "-o", str(output), str(compiled), str(data), *libraries]
@@ -83,6 +90,27 @@ class HostBuild(msgspec.Struct, frozen=True):
             f'.pushsection .rodata\n.balign 32\n.globl {_SYMBOL}\n.type {_SYMBOL}, "object"\n{_SYMBOL}:\n'
             f".incbin {_quoted(bytes(blob))}\n.size {_SYMBOL}, .-{_SYMBOL}\n.popsection\n"
         )
+
+
+def table_of(constants: list[int]) -> bytes:
+    return _padded(struct.pack(f"={len(constants)}i", *constants), _ALIGNMENT)
+
+
+def module_of(blob: bytes, binary: bytes) -> bytes:
+    """Padded, so that kernels of about one size fit one blank library. TVM reads no further than its size."""
+    return _padded(fill(blob, binary), _MODULE_STEP)
+
+
+def filled_in(blank: bytes, data: bytes) -> bytes:
+    """A blank library with its table and its module."""
+    before, after = blank.split(_BLANKS)
+    if after[: len(data)] != bytes(len(data)):
+        raise ValueError("the linker has moved the blanks")
+    return b"".join([before, _BLANKS, data, after[len(data) :]])
+
+
+def _padded(data: bytes, step: int) -> bytes:
+    return data + bytes(-len(data) % step)
 
 
 def blob_of(array_source: str) -> bytes:
@@ -114,5 +142,5 @@ def _quoted(data: bytes) -> str:
 
 def own_library(source: Path, output: Path) -> list[str]:
     """The command for one of tlpool's C++ files, which are built at each start."""
-    flags = ["-std=c++17", "-Og", "-shared", "-fPIC", "-pipe", "-fno-exceptions"]
+    flags = ["-std=c++17", "-O1", "-shared", "-fPIC", "-pipe", "-fno-exceptions"]
     return ["g++", *flags, "-o", str(output), str(source)]

@@ -22,17 +22,17 @@ from tlpool.results import Span
 from tlpool.worker.cores import Cores, Meter, Rank, Stage
 from tlpool.worker.primed import HeaderKey, PrimedPool
 
-LEAST_FULL_COST = 4.0
-MOST_FULL_COST = 24.0
-FULL_COST_ON_TWO_CORES = 64.0  # on few cores a long batch leaves none idle, so batches may be larger
+LEAST_FULL_COST = 2.5
+MOST_FULL_COST = 15.0
+FULL_COST_ON_TWO_CORES = 40.0  # on few cores a long batch leaves none idle, so batches may be larger
 FULL_COUNT = 96
 FORK_SECONDS = 0.8  # what a batch takes whatever is in it
 HEADER_SECONDS = 3.0  # and what it takes more in a plain nvcc
 PRIME_EARLY_CORES = 4  # with fewer, waiting to see more of the includes is the better use of a core
-NVCC_SHARE = 0.5
+NVCC_SHARE = 0.8
 MAX_WAIT_SECONDS = 240.0  # for a kernel that is unlike the rest of a long sweep
 BUDGET_SECONDS = 30.0  # a batch's own deadline is this and a multiple of its cost
-BUDGET_FACTOR = 5
+BUDGET_FACTOR = 10
 
 
 @dataclass(eq=False)

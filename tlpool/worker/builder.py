@@ -2,14 +2,10 @@
 
 import asyncio
 import contextlib
-import hashlib
-import os
 import shutil
-import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from tlpool.adapter.releases import speedups
 from tlpool.cache import entries, inspection
@@ -17,16 +13,16 @@ from tlpool.core.build_context import BuildContext
 from tlpool.core.header_copies import HeaderCopies
 from tlpool.core.messages import Code, Entry
 from tlpool.core.request import Usage
-from tlpool.core.retry import RetryableError
 from tlpool.nvcc import command, host, merge
 from tlpool.nvcc.plan import Plan
 from tlpool.process.children import Children, TaskFailure
 from tlpool.results import Status
 from tlpool.worker.batches import Batches
 from tlpool.worker.cores import Cores, CoreSlot, Meter, Stage
+from tlpool.worker.linker import Linker
+from tlpool.worker.tools import REMEMBERED_BYTES, ToolRefused, Tools, remember
 
-REMEMBERED_BYTES = 32 << 20
-_PRECOMPILE_SECONDS = 60
+_KEPT_COMMANDS = 256
 _BinaryKey = tuple[str, str]  # a device binary's entry, and the digest of its build context
 
 
@@ -49,14 +45,14 @@ class Builder:
     def __init__(
         self, cores: Cores, children: Children, scratch: Path, batch: bool, is_resident: bool = False
     ) -> None:
-        self._children = children
+        self._tools = Tools(children, scratch)
+        self.linker = Linker(self._tools)
         self._scratch = scratch
         primes = "primed_nvcc" in speedups.on()
         self._batches = Batches(cores, children, scratch, primes, is_resident) if batch else None
         self._binaries: dict[_BinaryKey, _Binary] = {}  # oldest first
-        self._stubs: dict[tuple[Path, bytes], bytes] = {}  # object files, by header and text
+        self._ptxas: dict[tuple[str, ...], list[str]] = {}  # by nvcc's command; empty where nvcc must run it
         self._compiling: dict[_BinaryKey, _Attempt] = {}
-        self._headers: dict[tuple[str, ...], asyncio.Task[Path | None]] = {}
 
     async def finish(
         self,
@@ -77,7 +73,7 @@ class Builder:
         binary = await (
             self._binary(path, context, device, meter, roots) if reuse else self._compile(device, meter, None)
         )
-        library = await self._link(plan.host, binary.data, meter)
+        library = await self.linker.link(plan.host, binary.data, meter)
         filled = []
         for entry in plan.entries:
             (name,) = [name for name, data in entry.files.items() if data == host.PLACEHOLDER]
@@ -95,12 +91,6 @@ class Builder:
 
     def forget_code(self, digest: str) -> None:
         shutil.rmtree(self._scratch / f"code-{digest}", ignore_errors=True)
-
-    def precompile(self, stub: host.HostBuild) -> "asyncio.Task[Path | None]":
-        key = (stub.compiler, *stub.flags, stub.prelude())
-        if key not in self._headers:
-            self._headers[key] = asyncio.create_task(self._precompile(stub))
-        return self._headers[key]
 
     async def _binary(
         self,
@@ -128,7 +118,7 @@ class Builder:
             raise
         finally:
             self._compiling.pop(key).ended.set()
-        _remember(self._binaries, key, binary, lambda kept: len(kept.data))
+        remember(self._binaries, key, binary, lambda kept: len(kept.data))
         return binary
 
     def _from_cache(self, path: str, context: BuildContext, roots: Sequence[str]) -> _Binary | None:
@@ -143,76 +133,28 @@ class Builder:
         cost = max(meter.seconds.get("lower", 0.0), 0.05)
         if module := batches and await batches.ptx(device, meter, cost):
             async with meter.on_core(Stage.FINISH, len(module)) as slot:
-                with contextlib.suppress(_Refused):  # the error should be that of a build of its own
-                    return await self._nvcc(device, "kernel.ptx", module, slot, "ptxas")
+                with contextlib.suppress(ToolRefused):  # the error should be that of a build of its own
+                    return await self._assemble(device, module, slot)
         async with meter.on_core(Stage.BATCH, cost) as slot:
-            return await self._nvcc(device, merge.SOURCE_NAME, device.source, slot, "nvcc")
+            with self._tools.folder() as folder:
+                source, output = folder / merge.SOURCE_NAME, folder / "binary"
+                source.write_text(device.source, encoding="utf-8")
+                printed = await self._tools.run(device.compile(source, output), folder, slot, "nvcc")
+                if device.is_verbose():
+                    meter.log += printed
+                return _Binary(output.read_bytes(), command.usage(printed))
 
-    async def _nvcc(
-        self, device: command.DeviceBuild, name: str, text: str, slot: CoreSlot, phase: str
-    ) -> _Binary:
-        with self._folder() as folder:
-            (folder / name).write_text(text, encoding="utf-8")
-            printed = await self._run(device.compile(folder / name, folder / "binary"), folder, slot, phase)
-            if device.is_verbose():
-                slot.meter.log += printed
-            return _Binary((folder / "binary").read_bytes(), command.usage(printed))
-
-    async def _link(self, stub: host.HostBuild, binary: bytes, meter: Meter) -> bytes:
-        header = await asyncio.shield(self.precompile(stub))
-        async with meter.on_core(Stage.FINISH) as slot:
-            with self._folder() as folder:
-                library = folder / "library.so"
-                if header:
-                    with contextlib.suppress(_Refused):
-                        return await self._link_quickly(stub, binary, header, library, slot)
-                await self._run(stub.build_plainly(binary, library), folder, slot, "link")
-                return library.read_bytes()
-
-    async def _link_quickly(
-        self, stub: host.HostBuild, binary: bytes, header: Path, library: Path, slot: CoreSlot
-    ) -> bytes:
-        text, constants = stub.generalized()
-        key, compiled = (header, hashlib.sha256(text.encode()).digest()), library.with_name("stub.o")
-        if known := self._stubs.get(key):
-            compiled.write_bytes(known)
-        else:
-            await self._run(stub.compile(text, header, compiled), library.parent, slot, "link")
-            _remember(self._stubs, key, compiled.read_bytes(), len)
-        await self._run(stub.link(compiled, constants, binary, library), library.parent, slot, "link")
-        return library.read_bytes()
-
-    async def _precompile(self, stub: host.HostBuild) -> Path | None:
-        if "host_link" not in speedups.on():
-            return None  # a link with no header has TileLang's own flags
-        with contextlib.suppress(OSError, RetryableError):
-            folder = Path(tempfile.mkdtemp(dir=self._scratch))
-            header = folder / "prelude.h"
-            succeeded, _ = await self._children.run(stub.precompile(header), folder, _PRECOMPILE_SECONDS)
-            return header if succeeded else None
-        return None
-
-    async def _run(self, tool: list[str], folder: Path, slot: CoreSlot, phase: str) -> str:
-        async with slot.phase(phase):
-            succeeded, printed = await self._children.run(tool, folder, slot.meter.remaining)
-        if not succeeded:
-            errors = command.errors(printed.replace(f"{folder}{os.sep}", ""))
-            raise _Refused(
-                Status.FAILED, f"{Path(tool[0]).name}: {errors or 'failed with no message'}", bool(errors)
-            )
-        return printed
-
-    @contextlib.contextmanager
-    def _folder(self) -> Iterator[Path]:
-        with tempfile.TemporaryDirectory(dir=self._scratch, ignore_cleanup_errors=True) as folder:
-            yield Path(folder)
-
-
-def _remember(kept: dict[Any, Any], key: Any, value: Any, size: Callable[[Any], int]) -> None:
-    kept[key] = value
-    while sum(map(size, kept.values())) > REMEMBERED_BYTES:
-        del kept[next(iter(kept))]
-
-
-class _Refused(TaskFailure):
-    """A compiler rejected its input."""
+    async def _assemble(self, device: command.DeviceBuild, module: str, slot: CoreSlot) -> _Binary:
+        """nvcc starts five processes to run ptxas, so it is asked once how it would."""
+        with self._tools.folder() as folder:
+            source, output = folder / "kernel.ptx", folder / "binary"
+            source.write_text(module, encoding="utf-8")
+            words = device.compile(source, output)
+            if device.command not in self._ptxas:
+                dry_run = await self._tools.run([*words, "--dryrun"], folder, slot, "ptxas")
+                ptxas = command.ptxas_in(dry_run, source, output) or []
+                remember(self._ptxas, device.command, ptxas, lambda _: REMEMBERED_BYTES // _KEPT_COMMANDS)
+            if ptxas := self._ptxas[device.command]:
+                words = [*ptxas, str(source), "-o", str(output)]
+            printed = await self._tools.run(words, folder, slot, "ptxas")
+            return _Binary(output.read_bytes(), command.usage(printed))

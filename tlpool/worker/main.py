@@ -68,7 +68,7 @@ class Worker:
                 await self._disk.wait()
         self._tell(messages.Ready())
         if stub := self._tasks.parents.stub:
-            self._tasks.builder.precompile(stub)
+            self._tasks.builder.linker.precompile(stub)
         if self._is_doubted and await self._is_sound():
             self._tell(messages.Passed())
 
