@@ -1,23 +1,22 @@
 """A pool's reading and writing of its cache. That can take seconds, so the dispatcher's thread does none."""
 
-import contextlib
 import functools
 import os
 from collections.abc import Sequence, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from tlpool.adapter import context, toolchain
-from tlpool.cache import notes, publishing
+from tlpool.cache import notes
 from tlpool.cache.store import CacheError
 from tlpool.core.messages import Built, KernelRequest
 from tlpool.core.recording import Recorded
 from tlpool.core.request import Request, Usage
+from tlpool.dispatch.gathering import Gathering
 from tlpool.dispatch.job_state import JobState, KeyOutcome
 from tlpool.fleet.interface import WorkerOffer
-from tlpool.nvcc import cubin
 from tlpool.results import CUTEDSL_CUBIN, Status
 
 _RECORDED_CALLBACK = (
@@ -37,6 +36,7 @@ class LookedUp:
 @dataclass
 class CacheAccess:
     on_cluster: bool
+    gathering: Gathering = field(default_factory=Gathering)
 
     def look_up(
         self, state: JobState, asked: Sequence[KernelRequest], worker: WorkerOffer | None, building: Set[str]
@@ -67,7 +67,10 @@ class CacheAccess:
         try:
             note = notes.Note(notes.FORMAT_VERSION, state.future.gpu, request, built.usage)
             return _entry(
-                Status.BUILT, publishing.publish(state.submission.cache, note, built), request, built.usage
+                Status.BUILT,
+                self.gathering.publish(state.submission.cache, note, built),
+                request,
+                built.usage,
             )
         except Exception as error:
             return KeyOutcome(Status.FAILED, str(error))
@@ -93,18 +96,9 @@ class CacheAccess:
         return KernelRequest(replace(request, context=here), conflict)
 
     def find(self, request: Request, state: JobState) -> KeyOutcome | None:
-        cache, gpu = state.submission.cache, state.future.gpu
+        cache = state.submission.cache
         try:
-            path = cache.find(request.entry, request.context)
-            note = notes.read(cache, request.key) if path else None
-            usage = note.usage if note else _usage(path) if path else Usage()
-            if path:
-                publishing.publish_aliases(cache, request, request.context)
-                cache.make_tilelangs_folders(request.entry)
-            if cache.unwritable and (not path or cache.missing_folder(request.entry)):
-                return KeyOutcome(Status.FAILED, cache.unwritable)
-            if note is None and not cache.unwritable:  # for a miss too, so that a full cache fails it at once
-                notes.write(cache, notes.Note(notes.FORMAT_VERSION, gpu, request, usage))
+            path, usage = self.gathering.find(cache, state.future.gpu, request)
         except CacheError as error:
             return KeyOutcome(Status.FAILED, str(error))
         if path:
@@ -141,11 +135,3 @@ def _path_warnings(request: Request, state: JobState, worker: WorkerOffer | None
         for path in (worker.foreign_paths if worker else ())
         if worker and request.holds(path)
     ]
-
-
-def _usage(entry: Path) -> Usage:
-    """Of an entry that another program built. Only lowering it would tell more."""
-    with contextlib.suppress(OSError):
-        for file in (*entry.glob("*.cubin"), *entry.glob("*.so")):
-            return Usage(cubin.usage(file.read_bytes()).registers)
-    return Usage()

@@ -33,7 +33,7 @@ from tlpool.fleet.interface import Fleet, FleetEvent, WorkerOffer
 from tlpool.results import Result, Status
 
 READERS = 4
-PUBLISHERS = 8
+PUBLISHERS = 16
 MAX_UNPUBLISHED = 256  # with this many builds in memory, workers wait for the cache
 SPARE_CODE = 8  # versions of the user's files that a worker keeps when no job needs them
 _BURST = 256  # events handled between two rounds of decisions
@@ -110,6 +110,7 @@ class Dispatcher:
         self._readers.shutdown(cancel_futures=True)
         self._transfers.shutdown(wait=False, cancel_futures=True)
         self._publishers.shutdown()  # what was already built is kept
+        self._access.gathering.close()
         if self._replicators:
             self._replicators.shutdown(wait=False, cancel_futures=True)
 
