@@ -8,7 +8,19 @@ from pathlib import Path
 
 from bench import cache, compare, measure, recording, remote, servers, tuning
 
-PARTS = ("mix", "real", "small", "scale", "ray", "simulate", "gathering", "tuning", "recording", "cache")
+PARTS = (
+    "mix",
+    "real",
+    "code",
+    "small",
+    "scale",
+    "ray",
+    "simulate",
+    "gathering",
+    "tuning",
+    "recording",
+    "cache",
+)
 PARTS += ("remote",)
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -18,6 +30,8 @@ parser.add_argument(
 parser.add_argument("--count", type=int, default=192, help="kernels in the mix")
 parser.add_argument("--runs", type=int, default=1)
 parser.add_argument("--peers", default=",".join(compare.PEERS), help="default: %(default)s")
+parser.add_argument("--cold-only", action="store_true", help="leave out the runs with everything cached")
+parser.add_argument("--gpus", default="A100,B200", help="for code; default: %(default)s")
 parser.add_argument("--keep", type=Path, help="keep the caches in this new folder")
 parser.add_argument("--envs", type=Path, help="for servers: the folder of the vllm and sglang environments")
 options = parser.parse_args()
@@ -35,9 +49,11 @@ with tempfile.TemporaryDirectory() as scratch:
     folder.mkdir(exist_ok=options.parts == ["remote"])  # which reuses its kernels
     for part in options.parts or PARTS:
         if part == "mix":
-            compare.sweep(folder, "mix", options.count, options.runs, peers)
+            compare.sweep(folder, "mix", options.count, options.runs, peers, not options.cold_only)
         elif part == "real":
-            compare.sweep(folder, "real", 44, options.runs, nvcc_peers)
+            compare.sweep(folder, "real", 44, options.runs, nvcc_peers, not options.cold_only)
+        elif part == "code":
+            compare.code(folder, options.count, options.gpus.split(","))
         elif part == "small":
             compare.one_kernel(folder)
             compare.sweep(folder, "mix", 8, options.runs, nvcc_peers)

@@ -5,20 +5,22 @@ import itertools
 import os
 import random
 import resource
+import shutil
 import statistics
 import time
 from collections import deque
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import msgspec
 
 from bench import measure
 from tests.support import loopback
-from tlpool.cache import entries, notes, publishing
+from tlpool.cache import entries, notes
 from tlpool.cache.store import Cache
 from tlpool.core.messages import Built, Entry, Outcome
 from tlpool.dispatch import dispatcher, scheduler
+from tlpool.dispatch.gathering import Gathering
 from tlpool.results import Status
 
 
@@ -113,9 +115,17 @@ def simulate(
     )
 
 
-def gathering(folder: Path, count: int, runs: int, copies: int = 2000) -> None:
-    """The caller's work for each built kernel, on real entries under new keys, with nothing else to do."""
-    sample = _sample(folder)
+def gathering(folder: Path, count: int, runs: int) -> None:
+    rates = [gathering_rate(folder) for _ in range(runs)]
+    per_kernel = statistics.mean(sum(seconds.values()) for seconds in _sample(folder).details["jobs"])
+    rate, each = statistics.median(rates), ", ".join(f"{each:.0f}" for each in rates)
+    print(f"\nGathering: {rate:.0f} kernels a second ({each}), the output of {rate * per_kernel:.0f} cores")
+
+
+def gathering_rate(folder: Path) -> float:
+    """The caller's lookup and publishing of each kernel, on real entries under new keys."""
+    _sample(folder)
+    copies = 1000 * max(2, len(os.sched_getaffinity(0)) // 2)
     source = Cache([folder / "sample"])
     built = entries.read_all(source.root)
     kernels = [entry for entry in built if not entries.is_binary(entry.path)]
@@ -127,23 +137,30 @@ def gathering(folder: Path, count: int, runs: int, copies: int = 2000) -> None:
         return Entry(f"{os.path.dirname(entry.path)}/{key}", entry.files)
 
     known = [notes.read(source, os.path.basename(entry.path)) for entry in kernels]
+    access = Gathering()
+
+    def look_up(number: int) -> Future:
+        key, pick = f"{number:064x}", number % len(kernels)
+        pair = renamed(kernels[pick], key), renamed(binaries[pick], key)
+        request = msgspec.structs.replace(known[pick].request, key=key, entry=pair[0].path)
+        assert access.find(cache, "H100", request)[0] is None
+        note = msgspec.structs.replace(known[pick], request=request)
+        return publishers.submit(publish, note, Built(number, Outcome(Status.BUILT), pair))
+
+    def publish(note: notes.Note, built: Built) -> Path:
+        return access.publish(cache, note, msgspec.msgpack.decode(msgspec.msgpack.encode(built), type=Built))
+
     start = time.monotonic()
-    with ThreadPoolExecutor(dispatcher.PUBLISHERS) as publishers:
-        published = []
-        for number in range(copies):
-            key, pick = f"{number:064x}", number % len(kernels)
-            pair = renamed(kernels[pick], key), renamed(binaries[pick], key)
-            request = msgspec.structs.replace(known[pick].request, key=key)
-            cache.find(pair[0].path)
-            notes.write(cache, note := msgspec.structs.replace(known[pick], request=request))
-            notes.read(cache, key)
-            wire = msgspec.msgpack.encode(Built(number, Outcome(Status.BUILT), pair))
-            published.append(
-                publishers.submit(publishing.publish, cache, note, msgspec.msgpack.decode(wire, type=Built))
-            )
-    rate = len([future.result() for future in published]) / (time.monotonic() - start)
-    per_kernel = statistics.mean(sum(seconds.values()) for seconds in sample.details["jobs"])
-    print(f"\nGathering: {rate:.0f} kernels a second, the output of {rate * per_kernel:.0f} cores")
+    with (
+        ThreadPoolExecutor(dispatcher.PUBLISHERS) as publishers,
+        ThreadPoolExecutor(dispatcher.READERS) as readers,
+    ):
+        paths = {future.result() for future in readers.map(look_up, range(copies))}
+    seconds = time.monotonic() - start
+    access.close()
+    assert len(paths) == copies and all(path.is_dir() for path in paths)
+    shutil.rmtree(cache.root)
+    return copies / seconds
 
 
 _samples: dict[Path, measure.Run] = {}

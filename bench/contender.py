@@ -1,8 +1,10 @@
 """One contender's whole process: `python -m bench.contender NAME WORKLOAD COUNT [ADDRESS]`.
 
-The cache is TILELANG_CACHE_DIR. The last line printed is JSON.
+The cache is TILELANG_CACHE_DIR. The last line printed is JSON. With BENCH_GPU set to a key of ARCHS, the
+kernels are for that card, and those that it cannot have are passed over.
 """
 
+import contextlib
 import json
 import os
 import sys
@@ -12,20 +14,24 @@ from pathlib import Path
 
 from bench import mix
 
-TARGET = {"kind": "cuda", "arch": "sm_90a"}
+ARCHS = {"A100": "sm_80", "H100": "sm_90a", "B200": "sm_100a"}
+MAY_FAIL = "BENCH_GPU" in os.environ
+GPU = os.environ.get("BENCH_GPU", "H100")
+TARGET = {"kind": "cuda", "arch": ARCHS[GPU]}
 REAL = Path(__file__).with_name("real.py")
 
 
-def run_tlpool(workload: str, count: int, address: str | None) -> dict:
+def run_tlpool(workload: str, count: int, address: str | None, server: bool) -> dict:
     import tlpool
 
     if workload == "mix":
         jobs = [tlpool.Job(f"{mix.FILE}:{name}", kwargs=kwargs) for name, kwargs in mix.rows(count)]
     else:
         jobs = [tlpool.Job(f"{REAL}:build_row", (row,)) for row in range(count)]
-    with tlpool.Pool("H100", address=address) as pool:
+    with tlpool.Pool(GPU, address=address, server=server) as pool:
         report = pool.warm(jobs)
-    report.raise_for_failures()
+    if not MAY_FAIL:
+        report.raise_for_failures()
     jobs = [dict(result.seconds) for result in report.results]
     phases = Counter()
     for result in report.results:
@@ -38,6 +44,16 @@ def run_tlpool(workload: str, count: int, address: str | None) -> dict:
     return {"phases": phases, "runs": len(runs), "jobs": jobs}
 
 
+def start_server() -> dict:
+    import tlpool
+    from tlpool.server import running
+
+    with tlpool.Pool(GPU, server=True) as pool:
+        pool.warm([tlpool.Job("tlpool.adapter.own_kernels:tiny")]).raise_for_failures()
+    (server,) = running.servers()
+    return {"server": server.process.pid}
+
+
 def run_peer(name: str, workload: str, count: int) -> dict:
     import tilelang
 
@@ -48,9 +64,10 @@ def run_peer(name: str, workload: str, count: int) -> dict:
         target=TARGET,
         pass_configs={"tl.cuda_compiler": "nvrtc"} if name == "nvrtc" else None,
         num_workers=len(os.sched_getaffinity(0)) if name != "threads" else None,
-        executor="thread" if name == "threads" else "process",
+        **({} if name == "threads" else {"executor": "process"}),  # older releases have only threads
+        ignore_error=MAY_FAIL,
     )
-    assert len(kernels) == count and all(kernels)
+    assert MAY_FAIL or (len(kernels) == count and all(kernels))
     return {}
 
 
@@ -86,12 +103,13 @@ def _real_functions(count: int) -> list:
         from tlpool.adapter.simulated_gpu import device
         from tlpool.core import gpus
 
-        device.install(gpus.resolve("H100"))
+        device.install(gpus.resolve(GPU))
     from bench import real
 
     with mock.patch.object(sys.modules["tilelang.jit"], "cached", note):
         for row in range(count):
-            real.build_row(row)
+            with contextlib.suppress(*[Exception] * MAY_FAIL):
+                real.build_row(row)
     return functions
 
 
@@ -124,8 +142,10 @@ if __name__ == "__main__":
     name, workload, count, address = (*sys.argv[1:], None)[:4]
     if workload == "one":
         details = one_kernel(name)
-    elif name == "tlpool":
-        details = run_tlpool(workload, int(count), address)
+    elif name == "first":
+        details = start_server()
+    elif name in ("tlpool", "server"):
+        details = run_tlpool(workload, int(count), address, name == "server")
     else:
         details = run_peer(name, workload, int(count))
     print("\n" + json.dumps(details))

@@ -9,10 +9,14 @@ import sysconfig
 import tempfile
 import threading
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import psutil
+
+from tlpool.server import running
 
 ROOT = Path(__file__).parents[1]
 
@@ -24,16 +28,26 @@ class Run:
     details: dict
 
 
-def run(name: str, workload: str, count: int, cache: Path, address: str | None = None) -> Run:
+def run(
+    name: str,
+    workload: str,
+    count: int,
+    cache: Path,
+    address: str | None = None,
+    settings: Mapping[str, str] = {},
+    server: int | None = None,
+) -> Run:
+    """The memory of the `server` process's tree counts too."""
     command = [sys.executable, "-m", "bench.contender", name, workload, str(count), *filter(None, [address])]
-    env = {**os.environ, "TILELANG_CACHE_DIR": str(cache)}
+    env = {**os.environ, **settings, "TILELANG_CACHE_DIR": str(cache)}
     if workload == "real":  # one kernel includes cuRAND's header, which a small toolkit lacks
         env["CPATH"] = os.path.join(sysconfig.get_path("purelib"), "nvidia", "cu13", "include")
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         start = time.monotonic()
         process = subprocess.Popen(command, cwd=ROOT, env=env, stdout=output, stderr=errors)
         samples, done = [0], threading.Event()
-        threading.Thread(target=_sample, args=(process.pid, samples, done), daemon=True).start()
+        roots = [process.pid, *filter(None, [server])]
+        threading.Thread(target=_sample, args=(roots, samples, done), daemon=True).start()
         process.wait()
         seconds = time.monotonic() - start
         done.set()
@@ -44,15 +58,26 @@ def run(name: str, workload: str, count: int, cache: Path, address: str | None =
         return Run(seconds, max(samples) / 1e9, json.loads(output.read().splitlines()[-1]))
 
 
-def _sample(pid: int, samples: list[int], done: threading.Event) -> None:
-    """Summed PSS of the process tree. Reading it is slow, so this takes at most 1% of the cores."""
+def run_on_a_server(workload: str, count: int, cache: Path) -> Run:
+    """The server is up and has built one kernel, which is none of the workload's."""
+    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, TLPOOL_SERVER_DIR=folder):
+        try:
+            pid = run("first", workload, 1, Path(folder, "cache")).details["server"]
+            return run("server", workload, count, cache, server=pid)
+        finally:
+            for server in running.servers():
+                server.stop()
+
+
+def _sample(roots: list[int], samples: list[int], done: threading.Event) -> None:
+    """Summed PSS of the process trees. Reading it is slow, so this takes at most 1% of the cores."""
     pause = 0.5
     while not done.wait(pause):
         start, total = time.thread_time(), 0
-        with contextlib.suppress(psutil.Error):
-            root = psutil.Process(pid)
-            for process in (root, *root.children(recursive=True)):
-                with contextlib.suppress(psutil.Error):
-                    total += process.memory_full_info().pss
+        for pid in roots:
+            with contextlib.suppress(psutil.Error):
+                for process in (root := psutil.Process(pid), *root.children(recursive=True)):
+                    with contextlib.suppress(psutil.Error):
+                        total += process.memory_full_info().pss
         samples.append(total)
         pause = max(0.5, (time.thread_time() - start) * 100 / len(os.sched_getaffinity(0)))

@@ -22,9 +22,11 @@ from unittest import mock
 from xml.etree import ElementTree
 
 from bench.measure import ROOT
+from tests.support import machine_code
 from tlpool.core import recording
 
 STEPS = ("find", "cold", "rehearse", "warm", "plugin", "report")
+_LIBRARIES = "*/*/kernels/*/executable.so"
 _SCRIPTS = (
     "quickstart.py",
     "gemm/example_gemm_persistent.py",
@@ -143,8 +145,27 @@ class Runner:
                 for test, verdict in cold["verdicts"].items():
                     if (now := its["verdicts"].get(test)) != verdict:
                         print(f"  {test}: {verdict}, then {now}")
+                if step == "plugin":
+                    self.compare_machine_code()
                 if step == "warm":
                     print("".join(f"  compiled {n} {key[:12]}\n" for key, n in its["built"].items()), end="")
+
+    def compare_machine_code(self) -> None:
+        ours, stock = (
+            {
+                file.parent.name: file.parent
+                for file in (self.options.caches / f"{self.name}.{step}").glob(_LIBRARIES)
+            }
+            for step in ("plugin", "cold")
+        )
+        both = ours.keys() & stock.keys()
+        different = [
+            key for key in both if machine_code.sections(ours[key]) != machine_code.sections(stock[key])
+        ]
+        print(
+            f"  the machine code of {len(both) - len(different)} of {len(both)} kernels equals the cold run's"
+        )
+        print("".join(f"  differs: {ours[key]}\n" for key in different), end="")
 
 
 def entries(cache: Path) -> dict[str, str]:
