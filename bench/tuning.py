@@ -58,16 +58,20 @@ def tuning(folder: Path, sweeps: list[str], modes: list[str]) -> None:
             print(f"  timed again: our winner {again[0]:.4f} ms, {mode}'s {latency:.4f} ms, {gap:+.1%}")
 
 
-def _process(cache: Path, *arguments: str) -> tuple:
-    cache.mkdir(exist_ok=True)
+def environment(cache: Path) -> dict:
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     env = {**os.environ, "TILELANG_CACHE_DIR": str(cache), "PYTHONPATH": path}
     env["TILELANG_AUTO_TUNING_CPU_UTILITIES"] = "1"  # by default it leaves a tenth of the cores idle
+    return env
+
+
+def _process(cache: Path, *arguments: str) -> tuple:
+    cache.mkdir(exist_ok=True)
     start = time.monotonic()
     done = subprocess.run(
         [sys.executable, "-m", "bench.tuning", "--contender", *arguments],
         cwd=cache,  # TileLang's tuner writes a log there
-        env=env,
+        env=environment(cache),
         capture_output=True,
         text=True,
     )
@@ -126,14 +130,18 @@ def _tilelang(mode: str, sweep: str) -> dict:
 
 
 def _retime(sweep: str, winners: str) -> list[float]:
-    """By TileLang's timer, in turns. Every kernel is in tlpool's cache."""
+    """Every kernel is in tlpool's cache."""
     import pkgutil
-
-    from tilelang.profiler import do_bench
 
     kernel = pkgutil.resolve_name(SWEEPS[sweep][0])
     kernels = [kernel(**SWEEPS[sweep][2], **config) for config in json.loads(winners)]
-    inputs = kernels[0].get_profiler()._get_inputs()
+    return in_turns(kernels, kernels[0].get_profiler()._get_inputs())
+
+
+def in_turns(kernels: list, inputs: list) -> list[float]:
+    """Milliseconds by TileLang's timer."""
+    from tilelang.profiler import do_bench
+
     samples = [[] for _ in kernels]
     for turn in range(10):
         for index in list(range(len(kernels)))[:: -1 if turn % 2 else 1]:

@@ -26,6 +26,7 @@ NOT_RUN = {
     "pytest --tlpool": "needs a GPU; test_plugin.py runs it with none",
     "-m bench": "is a benchmark",
     "configs/tune.toml": "needs a GPU",
+    "configs/tune-guided.toml": "needs a GPU",
     "pool.tune(": "needs a GPU",
     "--watch": "runs until Ctrl-C; test_watch.py runs it",
     "torchrun": "needs eight GPUs",

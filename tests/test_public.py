@@ -35,7 +35,7 @@ SIGNATURES = {
     "Job": "kernel, args=(), kwargs=<factory>, *, out_idx=None, pass_configs=None, compile_flags=None, "
     "execution_backend=None",
     "Tensor": "shape, dtype, *, strides=None",
-    "enable": "*, gpu=None, address=None, timeout=None, ahead=(), record=None, on_miss='build'",
+    "enable": "*, gpu=None, address=None, timeout=None, ahead=(), record=None, on_miss='build', trials=None",
     "grid": "kernel, axes, args=(), kwargs=None, **options",
     "jit": "func=None, /, **options",
     "record": "path, *, replace=False",
@@ -44,7 +44,8 @@ SIGNATURES = {
     "Pool.submit": "self, job, gpu=None, timeout=None, priority=0",
     "Pool.warm": "self, jobs, gpus=None, timeout=None, priority=0, *, on_result=None",
     "Pool.tune": "self, job, configs=None, gpu=None, reference=None, *, inputs=None, rtol=None, atol=None, "
-    "budget=None, fresh=False, timeout=None, trial_timeout=None",
+    "budget=None, fresh=False, timeout=None, trial_timeout=None, trials=None, seed=0, grid=None, "
+    "constraints=(), hints=()",
     "Pool.close": "self, cancel=False",
 }
 SHARED = "-g --gpu --cache-dir --address -j --workers --timeout"
@@ -52,8 +53,9 @@ REMOTE = "--remote --remote-read-only"
 FLAGS = {
     "": "--version --install-completion --show-completion",
     "warm": f"{SHARED} {REMOTE} --report --batch --no-batch --placement --wait --replicate -k --watch",
-    "tune": f"{SHARED} {REMOTE} --report --batch --no-batch --placement --budget --fresh --trial-timeout",
-    "run": f"{REMOTE} -g --gpu --address --timeout --ahead --record --on-miss",
+    "tune": f"{SHARED} {REMOTE} --report --batch --no-batch --placement --budget --fresh --trial-timeout "
+    "--trials --seed --table",
+    "run": f"{REMOTE} -g --gpu --address --timeout --ahead --record --on-miss --trials",
     "server": "",
     "server status": "",
     "server stop": "",
@@ -72,9 +74,9 @@ FLAGS = {
     "doctor": "-g --gpu --cache-dir --address --placement",
 }
 SWEEP_KEYS = {
-    "": "gpus timeout kernel",
+    "": "gpus timeout trials budget seed kernel",
     "[[kernel]]": "name args kwargs cases grid configs exclude factory reference inputs rtol atol out_idx "
-    "pass_configs compile_flags execution_backend",
+    "pass_configs compile_flags execution_backend constraints hints trials",
     '[[kernel]]\nname = "k.py:f"\n[kernel.factory]': "args kwargs",
 }
 

@@ -125,15 +125,18 @@ def grid(
 
 
 def combinations(axes: Mapping[str, Iterable[Any]]) -> list[dict[str, Any]]:
-    values = []
-    for name, axis in axes.items():
-        if isinstance(axis, str | bytes) or not isinstance(axis, Iterable):
-            raise SetupError(f"The grid's {name!r} must be a list of values, not {_short.repr(axis)}.")
-        values.append(list(itertools.islice(axis, MAX_JOBS + 1)))
-        if not values[-1]:
-            raise SetupError(f"The grid's {name!r} has no values, so there are no jobs.")
+    values = [axis_values(name, axis) for name, axis in axes.items()]
     check_count(math.prod(map(len, values)))
     return [dict(zip(axes, point, strict=True)) for point in itertools.product(*values)]
+
+
+def axis_values(name: str, axis: Iterable[Any]) -> list[Any]:
+    if isinstance(axis, str | bytes) or not isinstance(axis, Iterable):
+        raise SetupError(f"The grid's {name!r} must be a list of values, not {_short.repr(axis)}.")
+    if not (values := list(itertools.islice(axis, MAX_JOBS + 1))):
+        raise SetupError(f"The grid's {name!r} has no values, so there are no jobs.")
+    check_count(len(values))
+    return values
 
 
 def not_a_job(thing: object) -> SetupError:

@@ -7,7 +7,7 @@ import queue
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, Literal, Self
 
@@ -155,20 +155,29 @@ class Pool:
         inputs: str | Callable[..., Any] | None = None,
         rtol: float | None = None,
         atol: float | None = None,
-        budget: float | None = None,
+        budget: float | str | None = None,
         fresh: bool = False,
         timeout: float | None = None,
         trial_timeout: float | None = None,
+        trials: int | None = None,
+        seed: int = 0,
+        grid: Mapping[str, Iterable[Any]] | None = None,
+        constraints: str | Callable[..., bool] | Sequence[str | Callable[..., bool]] = (),
+        hints: str | Callable[..., Any] | Iterable[Mapping[str, Any]] = (),
     ) -> Tuned:
         """Build, check and time each config on a real GPU, and wait for the winner.
 
         A config is keywords on top of the job's. What is not given comes from the kernel's `@autotune`.
         `timeout` is each config's deadline for building, and `trial_timeout` for running.
+        With `trials` or a `budget`, a guided search chooses which configs to try.
         """
+        from tlpool.sources import quantities
         from tlpool.tune import spec, tuning
 
-        wanted = spec.TuneSpec.checked(job, configs, reference, inputs, rtol, atol)
-        allowed = spec.Limits(budget, fresh, timeout, trial_timeout)
+        seconds = None if budget is None else quantities.seconds(budget)
+        allowed = spec.Limits(seconds, fresh, timeout, trial_timeout, trials, seed)
+        wanted = spec.TuneSpec.checked(job, configs, reference, inputs, rtol, atol, hints)
+        wanted = wanted.on_grid(grid, constraints, allowed.is_guided)
         (tuned,) = tuning.Tuning(self._executor, self._one_type(gpu), [wanted], allowed).run()
         return tuned
 

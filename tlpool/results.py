@@ -97,10 +97,10 @@ class Artifact:
         return next((file.read_text("utf-8") for file in files), None)
 
 
-def _unpickle(artifact: Artifact, values: list[Any]) -> None:
+def _unpickle(value: Any, values: list[Any]) -> None:
     """Pickles hold fields by position, and an earlier release's lack the last ones."""
-    for index, each in enumerate(fields(artifact)):
-        object.__setattr__(artifact, each.name, values[index] if index < len(values) else each.default)
+    for index, each in enumerate(fields(value)):
+        object.__setattr__(value, each.name, values[index] if index < len(values) else each.default)
 
 
 Artifact.__setstate__ = _unpickle  # type: ignore[attr-defined]
@@ -164,11 +164,17 @@ class Tuned(Result):
     config: Mapping[str, Any] | None = None
     latency_ms: float | None = None
     trials: tuple[Trial, ...] = field(default=(), repr=False)
-    partial: bool = False  # it was stopped early or could not measure a config, so this is the best so far
+    partial: bool = False  # some config was not tried or could not be measured, so a better one may exist
     untried: int = 0
     checked: bool = False  # whether outputs were compared with a reference
     card: str | None = None
     notes: tuple[str, ...] = ()
+    _progress: tuple[tuple[float, float], ...] = field(
+        default=(), repr=False, compare=False
+    )  # seconds, best ms
+
+
+Tuned.__setstate__ = _unpickle  # type: ignore[attr-defined]
 
 
 def config_text(config: Mapping[str, Any]) -> str:

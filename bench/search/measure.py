@@ -32,11 +32,11 @@ from tlpool.process import capacity
 from tlpool.results import headline
 from tlpool.tune import pruning, steps
 from tlpool.tune.case import LAUNCHES
+from tlpool.tune.evidence import FACTS
 from tlpool.tune.gpu_runner import GpuRunner, as_measurement
 from tlpool.tune.ranking import CLEAR_LOSER
 from tlpool.tune.spec import TuneSpec
 
-FACTS = ("registers", "spills", "shared_memory", "threads")
 RETIMED = 16
 KERNELS_PER_TURN = 64  # of each shape, since a change of shape costs new inputs
 

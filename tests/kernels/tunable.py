@@ -86,6 +86,18 @@ def tuned_slowly(n, work=0, vice=None, after=None):
     return program(n, work, vice)
 
 
+@tilelang.autotune(configs=[{"block_M": size} for size in range(16, 496, 16)])
+@tilelang.jit(out_idx=[-1])
+def many(n, block_M=16):
+    return program(n, 10 if block_M == 128 else 1000 + block_M)
+
+
+def carved(n):
+    from tilelang.carver.roller import Hint
+
+    return [Hint().from_dict({"block": [130, n], "warp": [65, n], "rstep": [32], "use_tc": True})]
+
+
 def ones(params):
     return [torch.ones(param.shape) for param in params]
 

@@ -35,10 +35,13 @@ class SimulatedCard:
         pass
 
 
-def simulated_sweep(root, cases, cards, latency=lambda ms: ms, version="", **limits):
+def simulated_sweep(
+    root, cases, cards, latency=lambda ms: ms, version="", stalls=lambda **_: False, **limits
+):
     """Each case is a `TuneSpec`, or a job and its configs. `latency` takes a job's keywords.
 
-    The cards take the first kernels in their order. A latency of None fails the build.
+    The cards take the first kernels in their order. A latency of None fails the build, and the build of
+    a config that `stalls` never ends.
     """
     root.mkdir(exist_ok=True)
     keywords, has_worked = {}, [threading.Event() for _ in cards]
@@ -51,7 +54,8 @@ def simulated_sweep(root, cases, cards, latency=lambda ms: ms, version="", **lim
             if latency(**job.kwargs) is not None:
                 artifact = Artifact(status=Status.BUILT, name="f", key=key, path=root / "a/b/kernels" / key)
                 outcome = {"status": Status.BUILT, "artifacts": (artifact,)}
-            future.set_result(Result(job=job, gpu=H100.name, **outcome))
+            if not stalls(**job.kwargs):
+                future.set_result(Result(job=job, gpu=H100.name, **outcome))
             yield future
 
     class Runner(GpuRunner):
@@ -74,6 +78,7 @@ def simulated_sweep(root, cases, cards, latency=lambda ms: ms, version="", **lim
         submit=submit,
         packer=Packer,
         admit=id,
+        push=id,
         timeout=60,
         on_cluster=False,
         closed=False,

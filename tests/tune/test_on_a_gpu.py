@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import tlpool
-from tests.support import stock
+from tests.support import commands, stock
 from tlpool import Job
 
 pytestmark = [pytest.mark.slow, pytest.mark.gpu]
@@ -115,3 +115,45 @@ def test_a_slow_host_does_not_skew_the_timer():
         assert samples and statistics.median(samples) < 1, samples  # less than half the host's delay
         """
     )
+
+
+def test_a_guided_search_starts_from_the_carvers_hints(cache):
+    def hints(M, N, K):
+        from tilelang.carver import MatmulTemplate
+
+        return MatmulTemplate(M=M, N=N, K=K, accum_dtype="float32")
+
+    grid = {
+        "bm": [64, 128, 256],
+        "bn": [64, 128, 256],
+        "bk": [32, 64],
+        "stages": [1, 2, 3],
+        "threads": [128, 256],
+    }
+    with tlpool.Pool(cache_dir=cache) as pool:
+        tuned = pool.tune(
+            Job(f"{stock.SAMPLES}:gemm", (2048, 2048, 2048)),
+            reference=f"{stock.SAMPLES}:matmul",
+            grid=grid,
+            constraints="bm * bn <= 128 * threads",
+            hints=hints,
+            trials=16,
+        )
+    print(tuned.error, *tuned.trials, *tuned.notes, sep="\n")
+    assert tuned.ok and tuned.partial and len(tuned.trials) == 16 and tuned.trials[0].finalist
+    assert not any("hints were not used" in note for note in tuned.notes)
+
+
+def test_run_with_trials_keeps_a_device_fault_out_of_the_program(server, cache):
+    code = f"""
+import sys, tilelang, torch
+sys.path.insert(0, "{stock.KERNELS}")
+from tunable_gpu import double, doubled
+
+configs = [dict(vice="fault"), dict(vice="wrong"), dict(threads=32, padding=8), dict(threads=256)]
+kernel, x = tilelang.autotune(configs=configs, ref_prog=doubled)(double)({N}), torch.rand({N}, device="cuda")
+assert kernel.config == dict(threads=256) and torch.equal(kernel(x), x * 2)
+"""
+    command = "run", "--trials", "4", "--", sys.executable, "-c", code
+    done = commands.tlpool(*command, cwd=server, TILELANG_CACHE_DIR=str(cache))
+    assert "tuned on 4 of 4 configs" in done.stderr, done.stderr

@@ -16,7 +16,7 @@ import tilelang
 import torch
 from tilelang.jit import JITImpl
 
-from tlpool.adapter import callbacks, capture, handover, keys, upstream
+from tlpool.adapter import callbacks, capture, handover, keys, own_search, upstream
 from tlpool.adapter.releases import known, versions
 from tlpool.adapter.simulated_gpu import device, fake_ops, stand_in, unsupported
 from tlpool.core.gpus import Profile
@@ -31,6 +31,8 @@ class Policy(Protocol):
     def on_request(self, make: Callable[[], Request], tuner: str | None, is_loaded: bool = True) -> None: ...
     def on_lookup(self, entries: Sequence[str], make: Callable[[], Request]) -> None: ...
     def is_building(self) -> bool: ...
+    def is_searching(self) -> bool: ...
+    def search(self, call: own_search.TakenCall) -> None: ...
     def on_bypass(self, text: str, kind: Notice | None) -> None: ...
     def is_recording(self) -> bool: ...
     def tell(self, kind: Notice, text: str) -> None: ...
@@ -60,6 +62,7 @@ def install(policy: Policy, simulated: Profile | None) -> None:
     keys.install()
     keys.listeners.append(_on_key)
     handover.install(policy.is_building, _provide)
+    own_search.install(policy.is_searching, _search, ask_again)
     upstream.patch("AutoTuner._ensure_jit_functions", _mark_configs)
     upstream.patch("AutoTuner._load_result_from_disk", _load_tuned)
     upstream.patch("compile_grouped_unit_tvm_ffi", _compile_grouped)
@@ -144,9 +147,19 @@ def _load_tuned(stock: Callable[..., Any], tuner: Any, key: str) -> Any:
     """A saved winner hides the configs, and a machine without it will ask for every one."""
     if (result := stock(tuner, key)) is not None:
         _policy.tell(Notice.ASKED, key)
-        compile_config, _ = upstream.get("_ensure_jit_functions", tuner)()
-        _note_configs(lambda config: compile_config(**versions.config_keywords(config)), tuner.configs)
+        _note_all_configs(tuner)
     return result
+
+
+def _search(call: own_search.TakenCall) -> None:
+    _policy.search(call)
+    if call.result:
+        _note_all_configs(call.tuner)
+
+
+def _note_all_configs(tuner: Any) -> None:
+    compile_config, _ = upstream.get("_ensure_jit_functions", tuner)()
+    _note_configs(lambda config: compile_config(**versions.config_keywords(config)), tuner.configs)
 
 
 def _compile_grouped(stock: Any, unit_items: Any, compile_args: Any, elaborate_func: Any, **more: Any) -> Any:

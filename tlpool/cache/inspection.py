@@ -28,6 +28,7 @@ class WinnerMark(msgspec.Struct, frozen=True):
     key: str
     job: str = ""  # as text. Early marks lack this and the next
     identity: str = ""
+    tried: int = 0  # how many configs, if that was only a part of the space
 
 
 def tells(file_name: str) -> bool:

@@ -48,6 +48,10 @@ def run(
         OnMiss,
         typer.Option(case_sensitive=False, help="Build the kernel; name it and build it; stop the program."),
     ] = OnMiss.BUILD,
+    trials: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="Have each @autotune call try so many configs, chosen by a model."),
+    ] = None,
     remote: options.RemoteUrl = None,
     remote_read_only: options.RemoteReadOnly = False,
 ) -> None:
@@ -56,7 +60,7 @@ def run(
     from tlpool.intercept import enabling
 
     settings.export(remote, remote_read_only)
-    live = enabling.checked(gpu, address, timeout, on_miss.value)
+    live = enabling.checked(gpu, address, timeout, on_miss.value, trials)
     building = enabling.start(live, ahead or (), gpu)
 
     from tlpool.intercept import launch, recorder

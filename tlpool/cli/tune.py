@@ -25,8 +25,16 @@ def tune(
     workers: options.Workers = None,
     timeout: options.Timeout = None,
     report: options.ReportFile = None,
+    trials: Annotated[
+        int | None, typer.Option(metavar="N", help="Try so many configs of each case, chosen by a model.")
+    ] = None,
     budget: Annotated[
-        float | None, typer.Option(metavar="SECONDS", help="Stop then, with the best so far.")
+        str | None,
+        typer.Option(metavar="TIME", help="Search in that way for so long in all, as in 90 or 2m."),
+    ] = None,
+    seed: Annotated[int | None, typer.Option(metavar="N", help="The search's seed. Default: 0.")] = None,
+    table: Annotated[
+        Path | None, typer.Option(metavar="FILE.py", help="Write the winners, with a lookup by shape.")
     ] = None,
     fresh: Annotated[bool, typer.Option("--fresh", help="Ignore the trials of earlier sweeps.")] = False,
     trial_timeout: Annotated[
@@ -37,25 +45,30 @@ def tune(
     remote: options.RemoteUrl = None,
     remote_read_only: options.RemoteReadOnly = False,
 ) -> None:
-    """Build, check and time every config, and keep the best of each case."""
+    """Build, check and time every config, or those that a search picks, and keep each case's best."""
     from tlpool.core import gpus
     from tlpool.dispatch.calls import check_files
     from tlpool.jobs import Job
     from tlpool.pool import Pool, executor_of, uses_server
-    from tlpool.reports import files
+    from tlpool.reports import files, shape_table
     from tlpool.results import Report, Trial, config_text
-    from tlpool.sources import sweep
+    from tlpool.sources import quantities, sweep
     from tlpool.tune import spec
     from tlpool.tune.tuning import Tuning
 
     started = time.monotonic()
     for destination in report or ():
         files.check_destination(destination)
-    read = sweep.read(source)
-    limits = spec.Limits(budget, fresh, read.timeout if timeout is None else timeout, trial_timeout)
+    if table:
+        shape_table.check_destination(table)
+    read = sweep.read(source, "if it says so" if trials is None and budget is None else "always")
+    seconds = read.budget if budget is None else quantities.seconds(budget)
+    timeout, seed = read.timeout if timeout is None else timeout, read.seed if seed is None else seed
+    limits = spec.Limits(seconds, fresh, timeout, trial_timeout, trials, seed)
     types = gpus.distinct([gpus.resolve(name) for name in gpu or ()] or read.profiles() or [gpus.default()])
     specs = spec.of_sweep(read)
-    check_files(job for each in specs for job in (each.job, each.reference, each.inputs) if job)
+    named = (job for each in specs for job in (each.job, each.reference, each.inputs, each.hints))
+    check_files(job for job in named if isinstance(job, Job))
 
     tunings: list[Tuning] = []
     status, server = 0, uses_server(address, workers, batch)
@@ -82,10 +95,12 @@ def tune(
                     f"{outcome}{' (saved)' * trial.resumed} {job} with {config_text(trial.config)}",
                 )
 
-            if budget is not None:
-                limits = replace(limits, budget=max(budget - (time.monotonic() - started), 1e-3))
             # All are made first, so that a type with no GPU is refused before any work, and one budget runs.
-            tunings = [Tuning(executor_of(pool), profile, specs, limits, show) for profile in types]
+            for turn, profile in enumerate(types, 1):
+                if seconds is not None:
+                    left = seconds * turn / len(types) - (time.monotonic() - started)
+                    limits = replace(limits, budget=max(left, 1e-3))
+                tunings.append(Tuning(executor_of(pool), profile, specs, limits, show))
             for tuning in tunings:
                 tuning.run()
     except KeyboardInterrupt:
@@ -96,6 +111,8 @@ def tune(
     try:
         for destination in report or ():  # first, since whoever reads the output may have gone
             files.write(result, destination)
+        if table and not status:
+            shape_table.write(results, table)
     finally:
         for tuned in results:
             _show(tuned)

@@ -14,6 +14,7 @@ from tlpool.results import TrialStatus
 
 PASS_CONFIGS = "pass_configs"  # as in TileLang, this key of a config is not an argument
 MAX_TENSOR_BYTES = 512 << 20  # of the tensors that one case's functions hold
+MAX_HINTS = 32
 
 # By text, since that is all that a saved trial or a compiler gives.
 _TRANSIENT = re.compile(
@@ -84,6 +85,7 @@ class OpenCase(Message, frozen=True):
     rtol: float | None
     atol: float | None
     tensors: tuple[TensorData | None, ...] = ()  # those of the three `JobWithTensors`s; None stays described
+    hints: Call | None = None
 
 
 class Load(Message, frozen=True):
@@ -141,6 +143,7 @@ class CaseOpened(Message, frozen=True):
     checked: bool
     configs: tuple[OwnConfig, ...] | None  # None unless the job makes an `@autotune` call
     identity: str = ""  # of that job's name and arguments, of which the tuner's key may leave some out
+    hints: tuple[dict[str, Any], ...] = ()
 
 
 class Loaded(Message, frozen=True):

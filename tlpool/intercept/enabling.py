@@ -31,6 +31,7 @@ def enable(
     ahead: str | os.PathLike[str] | Iterable[str | os.PathLike[str]] = (),
     record: str | os.PathLike[str] | None = None,
     on_miss: Literal["build", "warn", "fail"] = "build",
+    trials: int | None = None,
 ) -> None:
     """From now on the server builds each kernel that this process, or one that it starts, misses.
 
@@ -39,7 +40,7 @@ def enable(
     from tlpool.core import recording
     from tlpool.intercept import recorder
 
-    live = checked(gpu, address, timeout, on_miss)
+    live = checked(gpu, address, timeout, on_miss, trials)
     output = Path(record).absolute() if record else None
     if output:
         recording.RecordingWriter(output).prepare()
@@ -65,21 +66,26 @@ def served(session: Session) -> Iterator[None]:
 
 
 def checked(
-    gpu: str | os.PathLike[str] | None, address: str | None, timeout: float | None, on_miss: str
+    gpu: str | os.PathLike[str] | None,
+    address: str | None,
+    timeout: float | None,
+    on_miss: str,
+    trials: int | None = None,
 ) -> Live:
     from tlpool.adapter import toolchain
     from tlpool.core import gpus
+    from tlpool.sources import quantities
 
     if on_miss not in ("build", "warn", "fail"):
         raise SetupError(f"on_miss must be 'build', 'warn' or 'fail', not {on_miss!r}.")
+    quantities.check_trials(trials)
     limits.settings()  # these refuse a bad variable here, and not in the server
     limits.idle_seconds()
     settings.current()
     if profile := gpus.resolve(gpu) if gpu else None:
         toolchain.require_nvcc(profile)
-    return Live(
-        profile, address, None if timeout is None else min(limits.checked_timeout(timeout), 1e6), on_miss
-    )
+    deadline = None if timeout is None else min(limits.checked_timeout(timeout), 1e6)
+    return Live(profile, address, deadline, on_miss, trials)
 
 
 def start(live: Live, ahead: Sequence[Path], gpu: str | os.PathLike[str] | None) -> "Ahead | None":

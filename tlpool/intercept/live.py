@@ -82,7 +82,7 @@ class LivePolicy:
         request, timeout = kernel.request, self._options.timeout
         if self._options.on_miss == "warn":
             self._say(f"{request} was not in the cache.")
-        if obstacle := _obstacle(request):
+        if obstacle := obstacle_to(request):
             if not _pull(kernel, roots, self._say_once):
                 raise obstacle
             _provided.add(roots[0] / entry)
@@ -131,7 +131,7 @@ def _is_stale(entry: Path, make: Callable[[], RecordedKernel]) -> bool:
     return not built.is_plain and bool(make().request.context.differences(built))
 
 
-def _obstacle(request: Request) -> Fallback | None:
+def obstacle_to(request: Request) -> Fallback | None:
     """Why the server will not build this."""
     if request.callbacks:
         return Fallback("callback", f"The server cannot run the program's {request.callbacks[0]}.")

@@ -7,7 +7,7 @@ import time
 import uuid
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 import msgspec
 
@@ -20,7 +20,12 @@ from tlpool.core.request import Request
 from tlpool.errors import log
 from tlpool.intercept import interruptions, live
 from tlpool.process.session import Live, Notice, Session
+from tlpool.results import headline
 from tlpool.server.counts import Counts
+from tlpool.server.counts import add as add_to_totals
+
+if TYPE_CHECKING:
+    from tlpool.adapter.own_search import TakenCall
 
 _STOP_SECONDS = 30
 
@@ -63,6 +68,24 @@ def on_bypass(text: str, kind: Notice | None) -> None:
         tell(kind, text)
         if policy := _live_policy():
             policy.fall_back(live.Fallback("bypass", "TileLang's cache is turned off, or bypassed."))
+
+
+def is_searching() -> bool:
+    return is_building() and bool((given := options()) and given.trials)
+
+
+def search(call: "TakenCall") -> None:
+    from tlpool.intercept import searching
+
+    given = options()
+    assert given is not None
+    try:
+        warn(searching.search(call, given, _as_asked, _add_count))
+    except Exception as error:  # the program must not suffer for it
+        interruptions.pass_on(error)
+        cause = error.text if isinstance(error, live.Fallback) else headline(explain(error))
+        then = "Its winner is not saved" if call.result else "TileLang tries every config"
+        warn(f"The guided search of {call.name} failed: {cause.rstrip('.')}. {then}.")
 
 
 def is_building() -> bool:
@@ -120,6 +143,11 @@ def _is_checking() -> bool:
 
 def _live_policy() -> live.LivePolicy | None:
     return live.LivePolicy(given, warn, _tell_count) if (given := options()) else None
+
+
+def _add_count(more: Counts) -> None:
+    add_to_totals(more)
+    _tell_count(more)
 
 
 def _tell_count(counts: Counts) -> None:

@@ -31,6 +31,7 @@ class Live(msgspec.Struct, frozen=True):
     address: str | None = None
     timeout: float | None = None
     on_miss: str = "build"
+    trials: int | None = None
 
 
 class Session(msgspec.Struct, frozen=True):

@@ -24,8 +24,12 @@ def check_destination(path: Path) -> None:
     """Refuse a bad name before the work, and not after it."""
     if path.suffix.lower() not in _FORMATS:
         raise SetupError(f"The report {path} must end in {' or '.join(_FORMATS)}.")
+    check_writable("report", path)
+
+
+def check_writable(what: str, path: Path) -> None:
     if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
-        raise SetupError(f"The report {path} cannot be written. Check that its folder exists.")
+        raise SetupError(f"The {what} {path} cannot be written. Check that its folder exists.")
 
 
 def write(report: Report, path: Path, rehearsed: Sequence[Rehearsed] = ()) -> None:

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from html import escape
 
+from tlpool.reports import search_plots
 from tlpool.results import Report, Span, Tuned, config_text, failures_by_cause
 
 MAX_BARS = 20_000
@@ -83,6 +84,8 @@ def _tuning(tuned: Tuned) -> Iterator[str]:
         cells = (escape(config_text(trial.config)), f"{ms:.4g}", f"{trial.spread_ms:.2g}", trial.launches)
         yield "<tr>" + "".join(f"<td>{cell}</td>" for cell in cells) + "</tr>"
     yield "</table>"
+    yield from search_plots.progress(tuned)
+    yield from search_plots.effects(tuned)
 
 
 def _failures(report: Report) -> Iterator[str]:

@@ -1,14 +1,12 @@
 """Sweep files: reading, checking, and expanding them into jobs."""
 
-import functools
-import itertools
 import math
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import msgspec
 
@@ -16,14 +14,12 @@ from tlpool.core.gpus import Profile, resolve
 from tlpool.core.measurement import PASS_CONFIGS, Candidate
 from tlpool.core.toml_files import MAX_DEPTH, nests_deeper, read_toml
 from tlpool.errors import SetupError, log, nearest
-from tlpool.jobs import DType, Job, Tensor, check_count, combinations
-from tlpool.wording import counted
+from tlpool.jobs import MAX_JOBS, DType, Job, Tensor, check_count, combinations
+from tlpool.sources import quantities
+from tlpool.sources.constraints import Constraint
+from tlpool.sources.sweep_kernel import SweepKernel, Table, review_exclusions
 
 MAX_KEYWORDS = 50_000_000  # each job has a copy of its own
-_MAX_WARNINGS = 10
-
-Table = dict[str, Any]
-_Match = tuple[tuple[str, ...], str]  # the names in a rule of `exclude`, and their values as text
 
 
 class _Arguments(msgspec.Struct):
@@ -33,10 +29,13 @@ class _Arguments(msgspec.Struct):
 
 class _KernelTable(_Arguments, kw_only=True):
     name: str
-    cases: list[Table] = msgspec.field(default_factory=lambda: [{}])
+    cases: list[Table] | Table = {}
     grid: Table = {}
     configs: list[Table] | None = None
     exclude: list[Table] = []
+    constraints: str | list[str] = []
+    hints: str | list[Table] = []
+    trials: int | None = None
     factory: Table | None = None
     reference: str | None = None
     inputs: str | None = None
@@ -51,70 +50,13 @@ class _KernelTable(_Arguments, kw_only=True):
 class _SweepTable(msgspec.Struct):
     gpus: str | list[str] = []
     timeout: float | None = None
+    trials: int | None = None
+    budget: float | str | None = None
+    seed: int = 0
     kernel: list[Table] = []
 
 
 _Schema = TypeVar("_Schema", bound=msgspec.Struct)
-
-
-@dataclass(frozen=True)
-class SweepKernel:
-    """One [[kernel]] table."""
-
-    cases: tuple[Job, ...]
-    grid: dict[str, tuple[Any, ...]]
-    exclude: tuple[Table, ...]
-    reference: str | None
-    listed: tuple[Table, ...] = ({},)  # `configs`: each is taken with every point of the grid
-    inputs: str | None = None
-    rtol: float | None = None
-    atol: float | None = None
-
-    def size(self) -> int:
-        """The number of jobs before exclusions."""
-        return len(self.cases) * len(self.listed) * math.prod(map(len, self.grid.values()))
-
-    def configs(self, case: Job) -> Iterator[Table]:
-        """The points of the grid that are not excluded for this case."""
-        return (point for point in self._points() if not self._matches(case, point))
-
-    def survey(self) -> tuple[list[Job], list[Table]]:
-        """The cases that `exclude` leaves no job of, and the rules that match no job."""
-        if not self.exclude:
-            return [], []
-        emptied, used = [], set()
-        for case in self.cases:
-            kept = False
-            for point in self._points():
-                matches = self._matches(case, point)
-                used.update(matches)
-                kept = kept or not matches
-            if not kept:
-                emptied.append(case)
-        return emptied, [rule for rule in self.exclude if _match(tuple(rule), rule) not in used]
-
-    def values_of(self, name: str) -> dict[str, Any]:
-        """What the jobs have for a keyword, by its text."""
-        tables = (*self.listed, *(case.kwargs for case in self.cases))
-        values = self.grid.get(name) or [table[name] for table in tables if name in table]
-        return {_text(value): value for value in values}
-
-    def _points(self) -> Iterator[Table]:
-        return (
-            {**config, **rest} for config, rest in itertools.product(self.listed, combinations(self.grid))
-        )
-
-    def _matches(self, case: Job, point: Table) -> list[_Match]:
-        given = {**case.kwargs, **point}
-        return [match for names, rules in self._rules.items() if (match := _match(names, given)) in rules]
-
-    @functools.cached_property
-    def _rules(self) -> dict[tuple[str, ...], set[_Match]]:
-        """By their names, so that a long list of rules costs a job no more than a short one."""
-        rules: dict[tuple[str, ...], set[_Match]] = {}
-        for rule in self.exclude:
-            rules.setdefault(tuple(rule), set()).add(_match(tuple(rule), rule))
-        return rules
 
 
 @dataclass(frozen=True)
@@ -123,6 +65,8 @@ class Sweep:
     gpus: tuple[str, ...]
     timeout: float | None
     kernels: tuple[SweepKernel, ...]
+    budget: float | None = None
+    seed: int = 0
 
     def profiles(self) -> list[Profile]:
         try:
@@ -140,11 +84,12 @@ class Sweep:
             else replace(case, kwargs={**case.kwargs, **point})
             for kernel in self.kernels
             for case in kernel.cases
-            for point in kernel.configs(case)
+            for point in kernel.space(case)
         ]
 
 
-def read(path: Path) -> Sweep:
+def read(path: Path, sampled: Literal["never", "if it says so", "always"] = "never") -> Sweep:
+    """A space that is to be `sampled` by a guided search may be of any size."""
     if re.search(r"\.py(:[\w.]+)?$", path.name, re.I):
         name = str(path) if ":" in path.name else f"{path}:my_kernel"
         raise SetupError(
@@ -161,78 +106,30 @@ def read(path: Path) -> Sweep:
             raise SetupError("no jobs: there is no [[kernel]] table.")
         if top.timeout is not None and not top.timeout > 0:
             raise SetupError(f"timeout must be a positive number of seconds, not {top.timeout}.")
-        kernels, keywords = [], 0
+        budget = None if top.budget is None else quantities.seconds(top.budget)
+        quantities.check_trials(top.trials)
+        kernels, jobs, keywords, values = [], 0, 0, 0
         for number, table in enumerate(top.kernel, 1):
             where = f"{path}, [[kernel]] {number}"
             checked = _checked(table, _KernelTable)
-            if (keywords := keywords + _count_keywords(checked)) > MAX_KEYWORDS:
+            quantities.check_trials(checked.trials)
+            checked.trials = checked.trials or top.trials
+            is_sampled = sampled == "always" or (sampled != "never" and bool(checked.trials or budget))
+            cases, grid = _case_axes(checked.cases), _axes(checked.grid)
+            count, width = _count(checked, cases, {} if is_sampled else grid)
+            if (keywords := keywords + count * width) > MAX_KEYWORDS:
                 raise SetupError(f"the jobs have more than {MAX_KEYWORDS:,} keyword arguments in all.")
-            kernels.append(_kernel(checked, os.path.abspath(path.parent)))
-        where = f"{path}"
-        names = (top.gpus,) if isinstance(top.gpus, str) else tuple(top.gpus)
-        sweep = Sweep(path, names, top.timeout, tuple(kernels))
-        check_count(sweep.size())
+            if (values := values + sum(map(len, grid.values())) * is_sampled) > MAX_JOBS:
+                raise SetupError(f"the grids have more than {MAX_JOBS:,} values in all.")
+            check_count(jobs := jobs + count)
+            listed = checked.cases if isinstance(checked.cases, list) else combinations(cases)
+            kernel = _kernel(checked, listed, grid, os.path.abspath(path.parent))
+            kernels.append(replace(kernel, is_sampled=is_sampled))
     except SetupError as error:
         raise SetupError(f"{where}: {error}") from None
-    _review_exclusions(sweep)
-    return sweep
-
-
-def _review_exclusions(sweep: Sweep) -> None:
-    """Only warnings while any job is left: a file may well switch a part off, or keep a rule for later."""
-    surveys = [(kernel, *kernel.survey()) for kernel in sweep.kernels]
-    if all(len(emptied) == len(kernel.cases) for kernel, emptied, _ in surveys):
-        raise SetupError(f"{sweep.path}: no jobs: `exclude` removes every one.")
-    warnings = (
-        f"{sweep.path}, [[kernel]] {number}: {warning}"
-        for number, survey in enumerate(surveys, 1)
-        for warning in _exclusion_warnings(*survey)
-    )
-    for warning in itertools.islice(warnings, _MAX_WARNINGS):
-        log.warning(warning)
-    if next(warnings, None):
-        log.warning(f"{sweep.path}: there are more warnings about `exclude` than these {_MAX_WARNINGS}.")
-
-
-def _exclusion_warnings(kernel: SweepKernel, emptied: list[Job], idle: list[Table]) -> Iterator[str]:
-    if len(emptied) == len(kernel.cases):
-        yield f"`exclude` removes every job of {kernel.cases[0].kernel}, so the table is left out."
-    elif emptied:
-        named = ", ".join(map(str, emptied[:3])) + f" and {len(emptied) - 3:,} more" * (len(emptied) > 3)
-        yield f"`exclude` removes every job of {counted(len(emptied), 'case')}, which leaves out {named}."
-    for rule in idle:
-        yield f"{_written(rule)} in `exclude` matches no job. {_why_idle(kernel, rule)}"
-
-
-def _why_idle(kernel: SweepKernel, rule: Table) -> str:
-    for name, value in rule.items():
-        if _text(value) not in (held := kernel.values_of(name)):
-            choices = ", ".join(map(_written, itertools.islice(held.values(), 8))) + ", ..." * (len(held) > 8)
-            listed = isinstance(value, tuple) and any(_text(item) in held for item in value)
-            return f"The jobs have {name} = {choices}." + " Write a table for each value." * listed
-    return "No job has all of these values."
-
-
-def _written(value: Any) -> str:
-    """As in the file, so that 128 and "128" can be told apart."""
-    if isinstance(value, dict):
-        return f"{{ {', '.join(f'{name} = {_written(item)}' for name, item in value.items())} }}"
-    if isinstance(value, tuple | list):
-        return f"[{', '.join(map(_written, value))}]"
-    return msgspec.json.encode(value).decode() if isinstance(value, str | bool) else str(value)
-
-
-def _match(names: tuple[str, ...], given: Table) -> _Match:
-    return names, _text([given.get(name) for name in names])
-
-
-def _text(value: Any) -> str:
-    """Equal for the same value only. Python's == would take 1, 1.0 and true for one another."""
-    if isinstance(value, dict):
-        return f"{{{','.join(f'{name!r}:{_text(value[name])}' for name in sorted(value))}}}"
-    if isinstance(value, tuple | list):
-        return f"[{','.join(map(_text, value))}]"
-    return repr(value)
+    review_exclusions(path, kernels)
+    names = (top.gpus,) if isinstance(top.gpus, str) else tuple(top.gpus)
+    return Sweep(path, names, top.timeout, tuple(kernels), budget, top.seed)
 
 
 def _checked(table: Table, shape: type[_Schema]) -> _Schema:
@@ -254,23 +151,49 @@ def _checked(table: Table, shape: type[_Schema]) -> _Schema:
         raise SetupError(f"{str(error).replace('$.', '').replace('`object`', '`table`')}.{hint}") from None
 
 
-def _count_keywords(table: _KernelTable) -> int:
-    """Of all the table's jobs, before any is made. Too many jobs are refused here."""
-    for name, values in table.grid.items():
-        if not isinstance(values, list) or not values:
-            raise SetupError(f"the grid's {name!r} must be an array of at least one value.")
+def _axes(grid: Table) -> dict[str, Sequence[Any]]:
+    for name, values in grid.items():
+        if not isinstance(values, list | dict) or not values:
+            raise SetupError(f"the grid's {name!r} must be an array of at least one value, or a range.")
+    return {
+        name: quantities.values_in(name, axis) if isinstance(axis, dict) else axis
+        for name, axis in grid.items()
+    }
+
+
+def _case_axes(cases: list[Table] | Table) -> dict[str, Sequence[Any]]:
+    """`cases` as one table is a grid, in which a single value stands for itself."""
+    if isinstance(cases, dict):
+        return _axes({name: value if _is_axis(value) else [value] for name, value in cases.items()})
+    for name in {name: None for case in cases for name, value in case.items() if quantities.is_range(value)}:
+        log.warning(f"{name!r} is passed as a table. For a range, write `cases` as one table, with no [ ].")
+    return {}
+
+
+def _is_axis(value: Any) -> bool:
+    return isinstance(value, list) or (isinstance(value, dict) and "from" in map(str.lower, value))
+
+
+def _count(table: _KernelTable, cases: Table, grid: Table) -> tuple[int, int]:
+    """The table's jobs and the keywords of each, before any is made. Too many jobs are refused here."""
+    listed = table.cases if isinstance(table.cases, list) else [table.cases]
     configs = table.configs or [{}]
     # Each axis of two or more values at least doubles the count.
-    axes = sorted(map(len, table.grid.values()), reverse=True)[:64]
-    check_count(jobs := len(table.cases) * len(configs) * math.prod(axes))
-    widest = max(map(len, table.cases), default=0) + max(map(len, configs))
-    return jobs * (len(table.kwargs) + len(table.grid) + widest)
+    axes = sorted(map(len, [*cases.values(), *grid.values()]), reverse=True)[:64]
+    try:
+        check_count(jobs := len(listed) * len(configs) * math.prod(axes))
+    except SetupError as error:
+        raise SetupError(f"{error}{' Or have `tlpool tune --trials N` sample it.' * bool(grid)}") from None
+    widest = max(map(len, listed), default=0) + max(map(len, configs))
+    return jobs, len(table.kwargs) + len(grid) + widest
 
 
-def _kernel(table: _KernelTable, base: str) -> SweepKernel:
-    if not table.cases:
+def _kernel(
+    table: _KernelTable, cases: list[Table], grid: dict[str, Sequence[Any]], base: str
+) -> SweepKernel:
+    if not cases:
         raise SetupError("no jobs: `cases` is empty.")
-    case_names = {name for case in table.cases for name in case}
+    case_names = {name for case in cases for name in case}
     if both := sorted(case_names & table.grid.keys()):
         raise SetupError(f"{both[0]!r} is in both `cases` and `grid`. Keep one.")
     if table.configs == []:
@@ -284,6 +207,7 @@ def _kernel(table: _KernelTable, base: str) -> SweepKernel:
             raise SetupError("an empty table in `exclude` would remove every job.")
         for name in rule.keys() - known:
             raise SetupError(f"`exclude` names {name!r}, which no job has.{nearest(name, known)}")
+    constraints = [table.constraints] if isinstance(table.constraints, str) else table.constraints
 
     kernel: str | Job = table.name.strip()
     if table.factory is not None:
@@ -300,14 +224,17 @@ def _kernel(table: _KernelTable, base: str) -> SweepKernel:
         _base=base,
     )
     return SweepKernel(
-        cases=tuple(replace(job, kwargs={**job.kwargs, **_keywords(case)}) for case in table.cases),
-        grid={name: tuple(_setting(name, each) for each in axis) for name, axis in table.grid.items()},
+        cases=tuple(replace(job, kwargs={**job.kwargs, **_keywords(case)}) for case in cases),
+        grid={name: tuple(_setting(name, each) for each in axis) for name, axis in grid.items()},
         exclude=tuple(map(_config, table.exclude)),
         reference=table.reference,
         listed=tuple(map(_config, table.configs or [{}])),
         inputs=table.inputs,
         rtol=table.rtol,
         atol=table.atol,
+        constraints=tuple(Constraint(source, known) for source in constraints),
+        hints=table.hints if isinstance(table.hints, str) else tuple(map(_config, table.hints)),
+        trials=table.trials,
     )
 
 

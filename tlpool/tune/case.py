@@ -1,32 +1,24 @@
-"""One case's way from its configs to its winner. Only a task's work runs off the sweep's thread."""
+"""One case's way from its configs to its finalists. Only a task's work runs off the sweep's thread."""
 
-import json
+import importlib
+import math
+import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
-from tlpool.cache.inspection import WinnerMark
-from tlpool.cache.store import Cache
+from tlpool.adapter.user_code.tracebacks import explain
 from tlpool.core import measurement, retry
-from tlpool.core.gpus import Profile
-from tlpool.core.measurement import (
-    Candidate,
-    CaseOpened,
-    Exported,
-    GpuReply,
-    Measurement,
-    is_transient,
-)
-from tlpool.core.messages import Entry
+from tlpool.core.measurement import Candidate, CaseOpened, GpuReply, Measurement, is_transient
 from tlpool.jobs import Job
 from tlpool.results import Artifact, Result, Span, Status, Trial, TrialStatus, Tuned, config_text, headline
-from tlpool.tune import pruning, winner
-from tlpool.tune.gpu_pool import GpuPool
-from tlpool.tune.gpu_runner import GpuRunner, SetupFailure, as_measurement
+from tlpool.sources.space import Config, Space
+from tlpool.tune import final, guide, pruning
+from tlpool.tune.gpu_runner import GpuRunner, SetupFailure, as_measurement, lost
 from tlpool.tune.ranking import Ranking
 from tlpool.tune.saved_trials import SavedTrials
+from tlpool.tune.search import ExhaustiveSearch, Search
+from tlpool.tune.shared import Shared
 from tlpool.tune.spec import TuneSpec
 from tlpool.wording import counted, tally
 
@@ -34,27 +26,17 @@ LAUNCHES = 20
 _NAMED = 5  # configs in a note
 
 
-@dataclass(frozen=True)
-class Shared:
-    """What the cases of a sweep have in common."""
-
-    cache: Cache
-    profile: Profile
-    gpu_pool: GpuPool
-    fresh: bool
-    deadline: float
-    build: Callable[[Iterable[Job], Callable[[int, Result], None]], None]
-    artifacts: dict[str, Artifact]
-    on_trial: Callable[[Job, Trial], None]
-    winners: dict[str, WinnerMark] = field(default_factory=dict)
-
-
 class Case:
     def __init__(self, rank: int, tune_spec: TuneSpec, opening: measurement.OpenCase, shared: Shared) -> None:
-        self._rank, self._job, self._opening, self._shared = rank, tune_spec.job, opening, shared
-        self._configs = tune_spec.configs
-        self.ranking = Ranking(tune_spec.configs or ())
-        self.done = False
+        self._rank, self._spec, self._opening, self._shared = rank, tune_spec, opening, shared
+        self._job, self.kernel = tune_spec.job, guide.kernel_name(tune_spec.job)
+        self.trials = shared.limits.trials or tune_spec.trials or math.inf
+        self.is_guided = bool(shared.limits.is_guided or tune_spec.trials)
+        self.ranking = Ranking()
+        self._space = Space(tune_spec.configs) if tune_spec.configs else tune_spec.space
+        self._own: dict[int, bytes] = {}  # the configs of an `@autotune` call, pickled, by their ids
+        self._search: Search | None = None
+        self._has_asked_all = False
         self._opened: CaseOpened | None = None
         self._saved: SavedTrials
         self._contexts: dict[str, bytes] = {}
@@ -64,29 +46,76 @@ class Case:
         self._unmeasured: set[str] = set()  # kernels whose failure is not known to be their own
         self._unbuilt: list[Trial] = []  # likewise, configs
         self._again: set[str] | None = None  # what is left of their second round
-        self._final_setup_failures: list[Measurement] = []
-        self._final_node: str | None = None
-        self._captured = tune_spec.captured
-        self._closing = False
+        self._final: final.Final | None = None
         self._error: str | None = None
         self._notes: list[str] = []
         self._seconds: Counter[str] = Counter()
         self._spans: list[Span] = []
+        self._progress: list[tuple[float, float]] = []
+
+    @property
+    def done(self) -> bool:
+        return bool(self._error or (self._final and self._final.done))
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether it can ask. An `@autotune` call's configs, and hints, come from the GPU process."""
+        return bool(self._opened or (self._space and not (self.is_guided and self._opening.hints)))
+
+    @property
+    def wants_more(self) -> bool:
+        return not (self._has_asked_all or self._final or self._error)
+
+    @property
+    def under_way(self) -> int:
+        return 0 if self._final else self.ranking.untried
 
     def start(self) -> None:
-        self._shared.gpu_pool.give(-1, lambda runner: runner.ask(self._opening), self._open, _lost)
-        if self._configs:
-            self._shared.build((Candidate.of(self._job, config) for config in self._configs), self._built)
+        self._shared.gpu_pool.give(-1, lambda runner: runner.ask(self._opening), self._open, lost)
+        if self._space and not self.is_guided:
+            self.ask(self._space.size)
+
+    def ask(self, n: int) -> None:
+        """Have the search choose so many configs, and start their builds."""
+        search = self._search = self._search or self._begin_search()
+        wanted = int(min(n, self.trials - len(self.ranking.configs)))
+        first = self.ranking.add(configs := search.ask(wanted))
+        self._has_asked_all = len(configs) < wanted or first + wanted >= min(self.trials, search.size)
+        jobs = []
+        for index, config in enumerate(configs, first):
+            try:
+                jobs.append((index, self._job_for(config)))
+            except Exception as error:
+                self._rule_out(index, TrialStatus.FAILED, explain(error))
+        self._shared.build(jobs, self._built)
+        if self.wants_more:  # this takes a second, which the first builds hide
+            importlib.import_module("tlpool.tune.model")
+        self._advance()
+
+    def seconds_to_finish(self) -> float:
+        return final.seconds_needed(self.ranking)
+
+    def wrap_up(self) -> None:
+        """Hold the final now, without the configs that are under way, unless none has passed yet."""
+        if self.ranking.best and not self._final:
+            self._hold_final()
 
     def result(self, stopped: Status, reason: str) -> Tuned:
         """`stopped` and `reason` apply if the case is not done."""
         trials = tuple(self.ranking.trials())
         best = trials[0] if trials and trials[0].status is TrialStatus.OK and not self._error else None
         artifact = self._shared.artifacts[best.key] if best and best.key else None
-        card, notes = self._shared.gpu_pool.card, list(self._notes)
-        error = self._error or (_no_winner(trials) if self.done else f"{reason} No config had passed yet.")
+        card, notes = self._shared.gpu_pool.card, [*self._notes, *(self._final.notes if self._final else ())]
+        error = (
+            _no_winner(trials, bool(self._spec.space)) if self.done else f"{reason} No config had passed yet."
+        )
         if best and not self.done:
-            notes.append(f"{reason} Configs not tried: {self.ranking.untried:,}. Run it again to go on.")
+            notes.append(f"{reason} Configs not tried: {self._untried():,}. Run it again to go on.")
+        elif best and self._untried():
+            notes.append(
+                f"This is the best of {counted(len(trials), 'config')} that a guided search tried, in a "
+                f"space of {len(trials) + self._untried():,}. Run it again with more trials or time to go on."
+            )
         gaps = self._gaps()
         if best:
             notes += gaps
@@ -102,19 +131,43 @@ class Case:
             gpu=self._shared.profile.name,
             status=artifact.status if artifact else Status.FAILED if self.done else stopped,
             artifacts=(artifact,) if artifact else (),
-            error=None if best else error,
-            node=self._final_node or (card.node if card else None),
+            error=None if best else self._error or error,
+            node=(self._final and self._final.node) or (card.node if card else None),
             seconds=dict(self._seconds),
             _spans=tuple(self._spans),
             config=best.config if best else None,
             latency_ms=best.latency_ms if best else None,
             trials=trials,
-            partial=bool(gaps) or not self.done,
-            untried=self.ranking.untried,
+            partial=bool(gaps or (self._untried() and not self._error)) or not self.done,
+            untried=self._untried(),
             checked=checked,
             card=card.model if card else None,
             notes=tuple(notes),
+            _progress=tuple(self._progress),
         )
+
+    def _untried(self) -> int:
+        size = self._search.size if self._search else self._space.size if self._space else 0
+        return size - len(self.ranking.configs) + self.ranking.untried
+
+    def _begin_search(self) -> Search:
+        assert self._space is not None
+        if not self.is_guided:
+            return ExhaustiveSearch(self._space.listed)
+        if self._space.size <= self.trials < math.inf and not self._shared.limits.budget:
+            return ExhaustiveSearch(list(self._space))
+        hints = self._opened.hints if self._opened and self._opening.hints else self._spec.hints
+        assert isinstance(hints, tuple)
+        if hints and not any(name in self._space.axes for hint in hints for name in hint):
+            self._notes.append("The hints were not used, since they name none of the parameters.")
+        return self._shared.guides.begin(self._job, self._space, hints)
+
+    def _job_for(self, config: Config) -> Job:
+        if self._spec.job_for:
+            return self._spec.job_for(config)
+        if own := self._own.get(id(config)):
+            return Candidate.of(self._job, {}, own)
+        return Candidate.of(self._job, config) if self._spec.configs or self._spec.space else self._job
 
     def _gaps(self) -> list[str]:
         """Why the best config is not known, even if every one has had its turn."""
@@ -125,27 +178,26 @@ class Case:
                 f"{counted(len(trials), 'config')} could not be measured, and may be faster: "
                 f"{_named(trials)}. {headline(trials[0].error).rstrip('.')}. Run it again to go on."
             )
-        if len(self._final_setup_failures) >= retry.CONFIRMATIONS:
-            cause = headline(self._final_setup_failures[-1].error).rstrip(".")
-            gaps.append(f"The final could not be held. {cause}. Run it again to go on.")
-        return gaps
+        return gaps + (self._final.gaps() if self._final else [])
 
     def _open(self, answer: GpuReply) -> None:
         if isinstance(answer, SetupFailure):
-            self._error, self.done = answer.error, True
+            self._error = answer.error
             return
         assert isinstance(answer, CaseOpened) and self._shared.gpu_pool.card is not None
         self._opened, shared = answer, self._shared
         self._saved = SavedTrials(
             shared.cache, self._shared.gpu_pool.card, answer.fingerprint, shared.deadline, self._contexts
         )
-        if self._configs is None and answer.configs is None:
-            self._notes.append("There was nothing to search: no configs were given, and the call tunes none.")
-            self.ranking = Ranking([{}])
-            shared.build([self._job], self._built)
-        elif self._configs is None and answer.configs is not None:
-            self.ranking = Ranking([config.plain for config in answer.configs])
-            shared.build((Candidate.of(self._job, {}, own.pickled) for own in answer.configs), self._built)
+        if self._space is None:
+            if answer.configs is None:
+                self._notes.append(
+                    "There was nothing to search: no configs were given, and the call tunes none."
+                )
+            self._own = {id(config.plain): config.pickled for config in answer.configs or ()}
+            self._space = Space([{}] if answer.configs is None else [each.plain for each in answer.configs])
+            if not self.is_guided:
+                self.ask(self._space.size)
         for index, artifact in self._early:
             self._admit(index, artifact)
         self._advance()
@@ -153,6 +205,8 @@ class Case:
     def _built(self, index: int, result: Result) -> None:
         self._seconds.update(result.seconds)
         self._spans += result._spans
+        if self._final:  # time ran out
+            return
         kernels = [each for each in result.artifacts if each.config is not None] or result.artifacts
         if not result.ok:
             self._rule_out(index, TrialStatus(result.status), result.error)
@@ -165,10 +219,20 @@ class Case:
             self._early.append((index, kernels[0]))
         self._advance()
 
-    def _rule_out(self, index: int, status: TrialStatus, error: str | None, key: str | None = None) -> None:
-        trial = self.ranking.rule_out(index, status, error, key)
+    def _rule_out(
+        self, index: int, status: TrialStatus, error: str | None, built: Artifact | None = None
+    ) -> None:
+        trial = self.ranking.rule_out(index, status, error, built.key if built else None)
         if is_transient(error):
             self._unbuilt.append(trial)
+        self._tell(trial, built, is_its_own=not is_transient(error))
+
+    def _tell(self, trial: Trial, built: Artifact | None, is_its_own: bool) -> None:
+        if self._search and is_its_own:
+            self._search.tell(trial, built)
+        if best := self.ranking.best:  # only the changes, and the last moment
+            is_flat = [ms for _, ms in self._progress[-2:]] == [best, best]
+            self._progress[len(self._progress) - is_flat :] = [(time.monotonic() - self._shared.began, best)]
         self._shared.on_trial(self._job, trial)
 
     def _admit(self, index: int, artifact: Artifact) -> None:
@@ -176,7 +240,7 @@ class Case:
         assert key is not None and shared.gpu_pool.card is not None
         limits = {**shared.profile.properties, **shared.profile.attributes, **shared.gpu_pool.card.limits}
         if reason := pruning.reason(artifact, limits):
-            self._rule_out(index, TrialStatus.PRUNED, reason, key)
+            self._rule_out(index, TrialStatus.PRUNED, reason, artifact)
             return
         assert artifact.path is not None
         self._contexts[key] = shared.cache.context_file("/".join(artifact.path.parts[-4:]))
@@ -185,18 +249,20 @@ class Case:
         if not self.ranking.enter(index, key):
             for trial in self.ranking.trials_of(key):
                 if trial.config is self.ranking.configs[index]:
-                    shared.on_trial(self._job, trial)
-        elif not shared.fresh and (saved := self._saved.read([key])):
+                    self._tell(trial, artifact, is_its_own=key not in self._unmeasured)
+        elif not shared.limits.fresh and (saved := self._saved.read([key])):
             self._record(key, saved[key], resumed=True)
         else:
             self._give(key)
 
     def _give(self, key: str) -> None:
         work = partial(self._measure, key, self._shared.artifacts[key].params)
-        self._shared.gpu_pool.give(self._rank, work, partial(self._measured, key), _lost)
+        self._shared.gpu_pool.give(self._rank, work, partial(self._measured, key), lost)
 
     def _measure(self, key: str, params: object, runner: GpuRunner) -> GpuReply:
         """On a GPU's thread."""
+        if self._final:
+            return lost("time ran out")
         setup_failures = self._setup_failures.setdefault(params, [])
         if len(last := setup_failures[-retry.CONFIRMATIONS :]) == retry.CONFIRMATIONS and len(set(last)) == 1:
             self._skipped.add(key)
@@ -213,6 +279,8 @@ class Case:
         return answer
 
     def _measured(self, key: str, answer: GpuReply) -> None:
+        if self._final:
+            return
         (self._unmeasured.add if isinstance(answer, SetupFailure) else self._unmeasured.discard)(key)
         if self._again:
             self._again.discard(key)
@@ -222,10 +290,10 @@ class Case:
     def _record(self, key: str, ran: Measurement, resumed: bool = False) -> None:
         self.ranking.record(key, ran, resumed)
         for trial in self.ranking.trials_of(key):
-            self._shared.on_trial(self._job, trial)
+            self._tell(trial, self._shared.artifacts[key], is_its_own=key not in self._unmeasured)
 
     def _advance(self) -> None:
-        if not self._opened or self.ranking.untried or self._again or self._closing:
+        if not self._opened or self.wants_more or self.ranking.untried or self._again or self._final:
             return
         if self._unmeasured and self._again is None:
             self._again = set(self._unmeasured)
@@ -234,92 +302,15 @@ class Case:
             for key in sorted(self._again, key=lambda key: (key not in self._skipped, key)):
                 self._give(key)
         else:
-            self._closing = True
             self._hold_final()
 
     def _hold_final(self) -> None:
-        keys = self.ranking.finalists()
-        if not keys:
-            self.done = True
-        elif not self._shared.fresh and (saved := self._saved.read(keys, final=True)):
-            self._declare_winner(saved)
-        else:
-            self._shared.gpu_pool.give(
-                self._rank,
-                partial(self._final, keys),
-                self._final_held,
-                lambda reason: (keys[0], _lost(reason)),
-            )
-
-    def _final(self, keys: list[str], runner: GpuRunner) -> dict[str, Measurement] | tuple[str, GpuReply]:
-        """On a GPU's thread. It is one task, so that no two finalists are timed on different cards."""
-        self._final_node = runner.node
-        return runner.final(self._opening, keys)
-
-    def _final_held(self, outcome: dict[str, Measurement] | tuple[str, GpuReply]) -> None:
-        if isinstance(outcome, dict):
-            self._saved.write(outcome, final=True)
-            self._declare_winner(outcome)
-            return
-        key, failure = outcome
-        if isinstance(failure, SetupFailure):  # dropping this finalist would crown a slower one
-            self._final_setup_failures.append(as_measurement(failure))
-        else:
-            self._saved.write({key: as_measurement(failure)})
-            self.ranking.record(key, as_measurement(failure))
-        if len(self._final_setup_failures) < retry.CONFIRMATIONS:
-            self._hold_final()
-        else:
-            self.done = True
-
-    def _declare_winner(self, results: dict[str, Measurement]) -> None:
-        self.ranking.record_final(results)
         assert self._opened is not None
-        if self._opened.configs is None or self._gaps():
-            self.done = True
-            return
-        best = self.ranking.trials()[0]
-        assert best.key is not None and best.latency_ms is not None
-        if (config := _plain(best.config)) is None:
-            self._exported(best.key, Exported(None, "TileLang stores a config as JSON, and this one is not"))
-            return
-        step = measurement.Export(best.key, config, best.latency_ms)
-        self._shared.gpu_pool.give(
-            self._rank,
-            lambda runner: runner.ask(self._opening, step.key, step),
-            partial(self._exported, step.key),
-            _lost,
-        )
-
-    def _exported(self, key: str, answer: GpuReply) -> None:
-        shared, card = self._shared, self._shared.gpu_pool.card
-        if isinstance(answer, Exported) and answer.entry and card and self._opened:
-            claim = winner.Claim(str(self._job), self._opened.identity, shared.fresh, shared.winners)
-            self._notes.append(winner.publish(shared.cache, answer.entry, card.model, key, claim))
-            for path in answer.aliases:
-                winner.publish(shared.cache, Entry(path, answer.entry.files), card.model, key, claim)
-            if self._captured:
-                self._notes.append(
-                    "Under `set_autotune_inputs` TileLang tunes again. Make the call outside it."
-                )
-        else:
-            why = answer.obstacle if isinstance(answer, Exported) else as_measurement(answer).error
-            self._notes.append(
-                f"The unmodified `@autotune` call will tune again: {why}. Pass it the winning config instead."
-            )
-        self.done = True
-
-
-def _plain(config: Mapping[str, Any]) -> dict[str, Any] | None:
-    try:
-        plain: dict[str, Any] = json.loads(json.dumps(config))
-    except (TypeError, ValueError):
-        return None
-    return plain
-
-
-def _lost(reason: str) -> SetupFailure:
-    return SetupFailure(TrialStatus.CRASHED, reason)
+        exports = self._spec.exports and self._opened.configs is not None and not self._gaps()
+        tried = len(self.ranking.configs) - self.ranking.untried if self._untried() else 0
+        case = self._rank, self._spec, self._opening, self._opened, self.ranking, self._saved
+        self._final = final.Final(*case, self._shared, exports, tried)
+        self._final.hold()
 
 
 def _named(trials: Sequence[Trial]) -> str:
@@ -327,8 +318,12 @@ def _named(trials: Sequence[Trial]) -> str:
     return "; ".join(config_text(trial.config) for trial in trials[:_NAMED]) + more
 
 
-def _no_winner(trials: Sequence[Trial]) -> str:
+def _no_winner(trials: Sequence[Trial], is_given: bool) -> str:
     if not trials:
-        return "The `@autotune` kernel has no configs."
+        return (
+            "No config was found that the constraints allow."
+            if is_given
+            else "The `@autotune` kernel has no configs."
+        )
     counts = tally(Counter(str(trial.status) for trial in trials))
     return f"No config passed: {counts}.\n{trials[0].error}"

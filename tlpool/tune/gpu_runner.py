@@ -81,7 +81,8 @@ class GpuRunner:
 
     def _attempt(self, case: OpenCase, key: str | None, step: measurement.GpuStep | None) -> GpuReply:
         if self._case is not case or key is None:
-            answer = self._exchange(case, self._timeout)
+            opening = case if key is None else structs.replace(case, hints=None)  # they are wanted once
+            answer = self._exchange(opening, self._timeout)
             if isinstance(answer, Fault):
                 return SetupFailure(answer.status, answer.error)
             self._case, self._loaded = case, None
@@ -120,6 +121,10 @@ class GpuRunner:
     def _forget(self) -> None:
         self._running, self._launched = False, set()
         self._case = self._loaded = None
+
+
+def lost(reason: str) -> SetupFailure:
+    return SetupFailure(TrialStatus.CRASHED, reason)
 
 
 def as_measurement(answer: GpuReply) -> Measurement:

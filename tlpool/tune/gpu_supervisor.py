@@ -10,7 +10,7 @@ import sys
 from tlpool.core import measurement
 from tlpool.core.messages import Heartbeat
 from tlpool.core.retry import RetryableError
-from tlpool.process import framing, limits
+from tlpool.process import framing, limits, session
 from tlpool.process.children import ForkedProcess, TaskFailure
 from tlpool.process.fork_server import START_SECONDS
 from tlpool.process.supervisor import Supervisor, main
@@ -66,6 +66,9 @@ class GpuSupervisor:
             "TILELANG_DISABLE_CACHE": "0",
             gpu_process.PRELOAD: "1" * preload,
         }
+        env.pop(
+            session.VARIABLE, None
+        )  # under `run --trials`, a reference must not start a search of its own
         server = ForkedProcess.start(gpu_process.__name__, measurement.GpuReply, children, scratch, env)
         try:
             await server.ask(None, "start-up", START_SECONDS)

@@ -14,15 +14,21 @@ FINALISTS_PER_GPU = 2
 
 
 class Ranking:
-    def __init__(self, configs: Sequence[Mapping[str, Any]]) -> None:
-        self.configs = configs
+    def __init__(self, configs: Sequence[Mapping[str, Any]] = ()) -> None:
+        self.configs = list(configs)
         self._unrun: dict[int, Trial] = {}  # configs that never reach a GPU
         self._sharing: dict[str, list[int]] = {}  # the configs that give each key
         self._ran: dict[str, Measurement] = {}
         self._final: dict[str, Measurement] = {}
         self._resumed: set[str] = set()
-        self._best: float | None = None
+        self.best: float | None = None
         self.untried = len(configs)
+
+    def add(self, configs: Sequence[Mapping[str, Any]]) -> int:
+        """Returns the first one's index."""
+        self.configs += configs
+        self.untried += len(configs)
+        return len(self.configs) - len(configs)
 
     def rule_out(self, index: int, status: TrialStatus, error: str | None, key: str | None = None) -> Trial:
         self._unrun[index] = Trial(config=self.configs[index], status=status, error=error, key=key)
@@ -41,14 +47,14 @@ class Ranking:
         self._ran[key] = ran
         (self._resumed.add if resumed else self._resumed.discard)(key)
         if ran.status is TrialStatus.OK:
-            self._best = min(_latency(ran), self._best or _latency(ran))
+            self.best = min(_latency(ran), self.best or _latency(ran))
 
     def record_final(self, results: dict[str, Measurement]) -> None:
         self._final = results
 
     def bar(self) -> float | None:
         """The latency above which a few launches are enough."""
-        return self._best and self._best * CLEAR_LOSER
+        return self.best and self.best * CLEAR_LOSER
 
     def finalists(self) -> list[str]:
         """Cards of one model differ, by their power limits and heat, so each card also sends its own best."""

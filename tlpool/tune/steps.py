@@ -33,10 +33,11 @@ def open_case(packer: Packer, tune_spec: TuneSpec) -> OpenCase:
         return call
 
     reference, inputs = (pack(each) if each else None for each in (tune_spec.reference, tune_spec.inputs))
+    hints = pack(tune_spec.hints) if isinstance(tune_spec.hints, Job) else None
     needed = len(tensors)
     job = pack(tune_spec.job)
     data = _data_of(tensors[:needed], tensors[needed:])
-    return OpenCase(job, reference, inputs, tuple(code.values()), tune_spec.rtol, tune_spec.atol, data)
+    return OpenCase(job, reference, inputs, tuple(code.values()), tune_spec.rtol, tune_spec.atol, data, hints)
 
 
 def _data_of(needed: list[Any], others: list[Any]) -> tuple[TensorData | None, ...]:

@@ -1,14 +1,18 @@
 """Putting a winner where a stock `@tilelang.autotune` call looks for it."""
 
 import contextlib
+import json
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from tlpool.cache import entries, inspection
 from tlpool.cache.store import Cache, CacheError
+from tlpool.core.measurement import Exported
 from tlpool.core.messages import Entry
 
 FORMAT_VERSION = 1
@@ -24,6 +28,25 @@ class Claim:
     settled: dict[str, inspection.WinnerMark] = field(
         default_factory=dict
     )  # what its sweep has written, by path
+    tried: int = 0  # how many configs, if that was only a part of the space
+
+
+def as_stored(config: Mapping[str, Any]) -> dict[str, Any] | None:
+    """TileLang stores a config as JSON. None if this one cannot be."""
+    try:
+        plain: dict[str, Any] = json.loads(json.dumps(config))
+    except (TypeError, ValueError):
+        return None
+    return plain
+
+
+def publish_all(cache: Cache, exported: Exported, model: str, key: str, claim: Claim) -> str:
+    """The result and its aliases."""
+    assert exported.entry is not None
+    note = publish(cache, exported.entry, model, key, claim)
+    for path in exported.aliases:
+        publish(cache, Entry(path, exported.entry.files), model, key, claim)
+    return note
 
 
 def publish(cache: Cache, entry: Entry, model: str, key: str, claim: Claim | None = None) -> str:
@@ -38,7 +61,12 @@ def publish(cache: Cache, entry: Entry, model: str, key: str, claim: Claim | Non
     current = next((root / entry.path for root in cache.roots if os.path.isdir(root / entry.path)), None)
     theirs = claim.settled.get(entry.path) or (_mark_in(current) if current else None)
     mark = ours = inspection.WinnerMark(
-        FORMAT_VERSION, model, key, claim.job.encode(errors="backslashreplace").decode(), claim.identity
+        FORMAT_VERSION,
+        model,
+        key,
+        claim.job.encode(errors="backslashreplace").decode(),
+        claim.identity,
+        claim.tried,
     )
     another = theirs and theirs.identity not in ("", claim.identity) and not claim.fresh
     if theirs and (another or entry.path in claim.settled):
@@ -50,6 +78,11 @@ def publish(cache: Cache, entry: Entry, model: str, key: str, claim: Claim | Non
                 "the key covers. To replace that winner, tune this case alone with --fresh."
             )
         mark = theirs  # they agree, and it stays the first one's
+    if claim.tried and current and not (theirs and theirs.tried) and not claim.fresh:
+        return (
+            f"TileLang's tuning result was not written, since {current} has the winner of a whole space. "
+            "To replace it, tune this case with --fresh."
+        )
     try:
         cache.publish(
             Entry(entry.path, {**entry.files, inspection.MARK_FILE: msgspec.json.encode(mark)}), replace=True

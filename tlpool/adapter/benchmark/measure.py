@@ -18,7 +18,7 @@ import tilelang
 import torch
 
 from tlpool.adapter import environment, keys
-from tlpool.adapter.benchmark import comparison, timing, tuner_call, workload
+from tlpool.adapter.benchmark import comparison, hints, timing, tuner_call, workload
 from tlpool.adapter.simulated_gpu import device
 from tlpool.adapter.user_code import elaborate, fingerprint, pickling
 from tlpool.core import measurement
@@ -133,7 +133,9 @@ class Bench:
         data = [[*filled.values(), *(captured or ())]] if filled or captured else []
         digest = fingerprint.of(recipe.reference, recipe.supplier, recipe.judge, settings, *data)
         configs = self._tuner.configs() if self._tuner else None
-        return CaseOpened(digest, recipe.reference is not None, configs, identity)
+        suggest = self._function(step.hints, fill)
+        starts = hints.read(suggest(*job.args, **job.kwargs)) if suggest else ()
+        return CaseOpened(digest, recipe.reference is not None, configs, identity, starts)
 
     def rehearse(self) -> None:
         """While the first kernel is being built: make its inputs, and pay CUDA's costs of first use."""

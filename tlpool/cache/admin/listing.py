@@ -41,6 +41,8 @@ def label(entry: Entry) -> tuple[str, str]:
     """Its kernel and its GPU."""
     mark = inspection.tuned_by_tlpool(entry)
     name = f"{'tuned ' * entries.is_tuned(entry.path)}{inspection.signature(entry)}"
+    if mark and mark.tried:
+        name += f", best of {mark.tried:,} tried"
     return name, mark.model if mark else inspection.gpu(entry)
 
 
