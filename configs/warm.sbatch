@@ -1,8 +1,10 @@
 #!/usr/bin/env bash
 # Warms a sweep on a Ray cluster that lasts as long as the job:  sbatch warm.sbatch sweep.toml -g H100
 # Submit it from an environment that has tlpool and that every node can see.
+# It takes whole nodes, since two Ray clusters on one node would want the same ports.
 #SBATCH --job-name=tlpool-warm
 #SBATCH --nodes=4
+#SBATCH --exclusive
 #SBATCH --ntasks-per-node=1
 #SBATCH --cpus-per-task=32
 #SBATCH --mem-per-cpu=2G
@@ -15,7 +17,8 @@ export RAY_AUTH_TOKEN RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0
 
 head=$(hostname) # this script runs on the job's first node
 port=$((20000 + SLURM_JOB_ID % 10000))
-node=(--num-cpus "$SLURM_CPUS_PER_TASK" --block)
+# Ray would otherwise size its object store by the machine, and not by the job.
+node=(--num-cpus "$SLURM_CPUS_PER_TASK" --object-store-memory $((2 << 30)) --block)
 step=(srun --overlap --cpus-per-task "$SLURM_CPUS_PER_TASK")
 
 "${step[@]}" --nodes 1 --ntasks 1 --nodelist "$SLURMD_NODENAME" \
@@ -31,5 +34,5 @@ if ((others)); then
     ray start --address "$head:$port" "${node[@]}" &
 fi
 
-# Nodes are used as they join. Slurm ends Ray when this script ends.
-tlpool warm "$@" --address "$head:$port" --wait 120
+# Nodes are used as they join, whatever cards they have. Slurm ends Ray when this script ends.
+tlpool warm --address "$head:$port" --placement any --wait 120 "$@"

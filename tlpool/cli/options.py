@@ -51,7 +51,10 @@ RemoteUrl = Annotated[
 ]
 RemoteReadOnly = Annotated[bool, Option("--remote-read-only", help="Upload nothing to the remote.")]
 Address = Annotated[
-    str | None, Option(metavar="HOST:PORT", help="A Ray cluster to join, or 'auto'. Default: RAY_ADDRESS.")
+    str | None,
+    Option(
+        metavar="HOST:PORT", help="A Ray cluster's head, ray://HOST:PORT or 'auto'. Default: RAY_ADDRESS."
+    ),
 ]
 Workers = Annotated[
     int | None,

@@ -133,26 +133,6 @@ class TestThreeNodes:
             assert caller.returncode == 0, output
         assert [entries.damage(entry) for entry in entries.read_all(cache)] == [None] * 8
 
-    def test_files_that_only_the_caller_sees_are_shipped_under_their_own_names(self, three, tmp_path):
-        if subprocess.run(["unshare", "--mount", "--map-root-user", "true"]).returncode:
-            pytest.skip("needs a mount namespace")
-        source, hidden = stock.KERNELS / "shipped", tmp_path / "hidden"
-        hidden.mkdir()
-        flags = f"-g H100 --address {three[0].address} --cache-dir {tmp_path}/cache"
-        warm = f"{sys.executable} -m tlpool warm sweep.toml {flags}"
-        script = f"mount -t tmpfs none {hidden} && cp -r {source}/. {hidden} && cd {hidden} && {warm}"
-        done = subprocess.run(
-            ["unshare", "--mount", "--map-root-user", "sh", "-c", script], capture_output=True, text=True
-        )
-        assert done.returncode == 0, done.stdout + done.stderr
-        assert not list(hidden.iterdir())
-        shutil.copytree(source, hidden, dirs_exist_ok=True)
-        stock.assert_hits(
-            tmp_path / "cache",
-            f"import checked; assert '{tmp_path.name}' in checked.kernel(32).get_kernel_source()",
-            cwd=hidden,
-        )
-
 
 def test_nodes_are_killed_frozen_and_added_in_mid_run(cache, tmp_path, monkeypatch):
     monkeypatch.setenv("TLPOOL_SILENCE_SECONDS", "12")
@@ -231,9 +211,3 @@ def test_an_install_path_that_gets_into_a_key_is_warned_of(tmp_path, caplog):
     assert result.ok
     assert f"install path {library}" in result.log
     assert f"install path {library}" in caplog.text
-
-
-@pytest.mark.parametrize("address", ["local", "ray://127.0.0.1:1", "127.0.0.1:1"])
-def test_an_address_that_is_no_cluster_starts_none(address, cache):
-    with pytest.raises(tlpool.SetupError, match="cluster"):
-        tlpool.Pool("H100", cache, address)

@@ -16,8 +16,8 @@ NO_RAY = "import sys; sys.modules['ray'] = None; from tlpool.cli import main; ma
 @pytest.mark.parametrize(
     ("words", "settings", "advice"),
     [
-        (["warm", SWEEP, "--address", "127.0.0.1:1"], {}, "pip install ray"),
-        (["doctor"], {"RAY_ADDRESS": "127.0.0.1:1"}, "RAY_ADDRESS"),
+        (["warm", SWEEP, "--address", "auto"], {}, "pip install ray"),
+        (["doctor"], {"RAY_ADDRESS": "auto"}, "RAY_ADDRESS"),
     ],
 )
 def test_a_cluster_without_ray_is_refused_with_advice(words, settings, advice):
@@ -32,14 +32,33 @@ def test_a_cluster_without_ray_is_refused_with_advice(words, settings, advice):
 
 
 @pytest.mark.parametrize("flag", [None, "auto"])
-@pytest.mark.parametrize("variable", ["http://127.0.0.1:1", "ray://127.0.0.1:1", "127.0.0.1:1", "local"])
+@pytest.mark.parametrize("variable", ["http://{}", "ray://{}", "{}", "local"])
 def test_a_bad_address_from_the_variable_names_it_and_never_reaches_ray(variable, flag, cache, monkeypatch):
     import ray
 
     monkeypatch.setattr(ray, "init", lambda **_: pytest.fail("Ray would have obeyed the variable"))
-    monkeypatch.setenv("RAY_ADDRESS", variable)
-    with pytest.raises(tlpool.SetupError, match="RAY_ADDRESS: unset it"):
+    with loopback.closed_port() as closed, pytest.raises(tlpool.SetupError, match="RAY_ADDRESS: unset it"):
+        monkeypatch.setenv("RAY_ADDRESS", variable.format(closed))
         tlpool.Pool("H100", cache, flag)
+
+
+@pytest.mark.parametrize(
+    ("address", "advice"),
+    [
+        ("local", "not a cluster's address"),
+        ("ray://127.0.0.1", "ray://HOST:10001"),
+        ("{}", "Cannot join"),
+        ("http://{}", "ray job submit"),
+        ("RAY://{}/", r"pip install 'ray\[client\]=="),
+    ],
+)
+def test_an_address_that_cannot_be_used_is_refused_with_advice(address, advice, cache, monkeypatch):
+    import ray
+
+    monkeypatch.setattr(ray, "init", lambda **_: pytest.fail("Ray might have started a cluster"))
+    monkeypatch.setitem(sys.modules, "grpc", None)
+    with loopback.closed_port() as closed, pytest.raises(tlpool.SetupError, match=advice):
+        tlpool.Pool("H100", cache, address.format(closed))
 
 
 @pytest.mark.parametrize(
@@ -52,6 +71,8 @@ def test_a_bad_address_from_the_variable_names_it_and_never_reaches_ray(variable
         ("unknown:6379", "203.0.113.2:6379", False),
         ("localhost:6379", "203.0.113.2:6379", False),
         ("localhost:6379", "127.0.0.1:6379", True),
+        ("RAY://cluster-b:10001/", "ray://203.0.113.2:10001", True),
+        ("ray://cluster-a:10001", "ray://cluster-b:10001", False),
     ],
 )
 def test_heads_are_told_apart_by_host(monkeypatch, address, current, same):

@@ -1,5 +1,6 @@
 """The caller's end of one node's actor. Ray's calls have no timeout, so each gets one here."""
 
+import concurrent.futures
 import contextlib
 import queue
 import threading
@@ -13,13 +14,14 @@ from tlpool.fleet.interface import EVENT
 from tlpool.fleet.placement import Node, NodeFacts
 from tlpool.fleet.ray import code_version
 from tlpool.fleet.ray.actor import NodeActor
-from tlpool.fleet.ray.cluster import selector
+from tlpool.fleet.ray.cluster import is_client, selector
 from tlpool.process import framing, limits
 from tlpool.process.handle import WorkerGone
 
 _START_SECONDS = 120  # for Ray to start a Python process
 _STOP_SECONDS = 2
 _POLL_SECONDS = 0.5
+_NOT_INSTALLED = "tlpool cannot be imported there. Install this version of it on every node"
 # Without task events, since each message is a call and would fill the dashboard.
 _NODE_ACTOR = ray.remote(num_cpus=0, max_concurrency=4, enable_task_events=False)(NodeActor)
 
@@ -71,10 +73,10 @@ class ActorClient:
     def _wait_for(self, ask: Callable[[], Any], timeout: float | None = None) -> Any:
         left = timeout or limits.silence_seconds()
         try:
-            reply = ask() if self._is_open() else None
-            while self._is_open():
+            get = _getter(ask()) if self._is_open() else None
+            while get and self._is_open():
                 with contextlib.suppress(ray.exceptions.GetTimeoutError):
-                    return ray.get(reply, timeout=_POLL_SECONDS)
+                    return get()
                 left -= _POLL_SECONDS  # not by the clock, which runs on while the caller is suspended
                 if left < 0:
                     raise WorkerGone("the node stopped answering")
@@ -82,10 +84,12 @@ class ActorClient:
             raise NodeError(str(error.cause)) from None
         except ray.exceptions.RayActorError as error:
             if "ModuleNotFoundError" in str(error) or "ImportError" in str(error):
-                raise NodeError(
-                    "tlpool cannot be imported there. Install this version of it on every node"
-                ) from None
+                raise NodeError(_NOT_INSTALLED) from None
             raise WorkerGone("the node or its actor died") from None
+        except ImportError:  # Ray Client's server on the head has to load the actor's class
+            raise NodeError(_NOT_INSTALLED) from None
+        except ConnectionError:
+            raise WorkerGone("the connection to the cluster was lost") from None
         except ray.exceptions.RayError as error:
             raise WorkerGone(f"Ray reported {type(error).__name__}") from None
         raise WorkerGone("the link was closed")
@@ -96,7 +100,8 @@ class ActorClient:
             self._closed.set()
             self._commands.put(None)
             if ray.is_initialized():
-                ray.kill(self._actor)
+                with contextlib.suppress(ConnectionError):
+                    ray.kill(self._actor)
 
     def _is_open(self) -> bool:
         # Any call after the caller has shut Ray down would start a new cluster.
@@ -116,6 +121,19 @@ class ActorClient:
             self.close()
 
 
+def _getter(reply: Any) -> Callable[[], Any]:
+    if not is_client():
+        return lambda: ray.get(reply, timeout=_POLL_SECONDS)
+    future = reply.future()  # Ray Client's server has 100 threads, and a `get` for each node would hold all
+
+    def get() -> Any:
+        if not concurrent.futures.wait([future], _POLL_SECONDS).done:
+            raise ray.exceptions.GetTimeoutError
+        return future.result()
+
+    return get
+
+
 def _compare(theirs: str, folder: str) -> None:
     if theirs != code_version.OWN:
         raise NodeError(
@@ -125,8 +143,8 @@ def _compare(theirs: str, folder: str) -> None:
 
 def stop_all(clients: Sequence[ActorClient]) -> None:
     """Close links, having given their workers a moment to end, so that none outlives the pool."""
-    stopping = [client._actor.close.remote() for client in clients if client._is_open()]
-    if stopping:
-        ray.wait(stopping, num_returns=len(stopping), timeout=_STOP_SECONDS)
+    with contextlib.suppress(ConnectionError):
+        if stopping := [client._actor.close.remote() for client in clients if client._is_open()]:
+            ray.wait(stopping, num_returns=len(stopping), timeout=_STOP_SECONDS)
     for client in clients:
         client.close()

@@ -1,12 +1,15 @@
 """Joining a Ray cluster, and reading its nodes. tlpool never starts one."""
 
 import contextlib
+import importlib.util
 import logging
 import os
 import signal
 import socket
 import threading
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import psutil
 import ray
@@ -17,6 +20,8 @@ from tlpool.fleet.placement import Node
 ACCELERATOR_LABEL = "ray.io/accelerator-type"
 NODE_LABEL = "ray.io/node-id"
 _CONNECT_SECONDS = 5
+_CLIENT_SCHEME = "ray://"
+_HEAD_RESOURCE = "node:__internal_head__"
 
 _lock = threading.Lock()
 _users = 0
@@ -31,7 +36,7 @@ def joined(address: str | None) -> Iterator[None]:
             _join(address)
             _ours = True
         elif address and address != "auto":
-            current = str(ray.get_runtime_context().gcs_address)
+            current = _current_address(address.lower().startswith(_CLIENT_SCHEME))
             if not _same_head(address, current):
                 raise SetupError(
                     f"This process has already joined the Ray cluster at {current}, not {address}."
@@ -50,30 +55,45 @@ def joined(address: str | None) -> Iterator[None]:
 def require() -> None:
     """Call before using Ray: after a shutdown, any call would start a new cluster."""
     if not ray.is_initialized():
-        raise SetupError("Ray was shut down while the pool was open.")
+        raise SetupError("Ray was shut down, or the connection to it was lost, while the pool was open.")
+
+
+def is_client() -> bool:
+    """Whether this process is outside the cluster, and reaches it through Ray Client."""
+    return bool(ray.util.client.ray.is_connected())
 
 
 def nodes() -> list[Node]:
     require()
-    return [
-        Node(
-            id=node["NodeID"],
-            name=f"{node['NodeID'][:8]} ({node['NodeManagerHostname']})",
-            label=node["Labels"].get(ACCELERATOR_LABEL),
-            cores=int(node["Resources"].get("CPU", 0)),
-        )
-        for node in ray.nodes()
-        if node["Alive"]
-    ]
+    return [_node(row) for row in ray.nodes() if row["Alive"]]
+
+
+def head() -> Node:
+    return next(_node(row) for row in ray.nodes() if row["Alive"] and _HEAD_RESOURCE in row["Resources"])
 
 
 def selector(node: Node) -> dict[str, str]:
     return {NODE_LABEL: node.id, **({ACCELERATOR_LABEL: node.label} if node.label else {})}
 
 
+def _node(row: Mapping[str, Any]) -> Node:
+    return Node(
+        id=row["NodeID"],
+        name=f"{row['NodeID'][:8]} ({row['NodeManagerHostname']})",
+        label=row["Labels"].get(ACCELERATOR_LABEL),
+        cores=int(row["Resources"].get("CPU", 0)),
+    )
+
+
+def _current_address(of_client_server: bool) -> str:
+    if of_client_server and is_client():
+        return f"{_CLIENT_SCHEME}{ray.util.client.ray.get_context().client_worker._conn_str}"
+    return str(ray.get_runtime_context().gcs_address)
+
+
 def _split(address: str) -> tuple[str, str]:
-    host, _, port = address.rpartition(":")
-    return host.strip("[]").lower(), port
+    host, _, port = address.lower().removeprefix(_CLIENT_SCHEME).removesuffix("/").rpartition(":")
+    return host.strip("[]"), port
 
 
 def _same_head(address: str, current: str) -> bool:
@@ -101,10 +121,29 @@ def _join(given: str | None) -> None:
     address = variable or given or "auto"
     origin = " That address is from RAY_ADDRESS: unset it to build on this machine." if variable else ""
     host, port = _split(address)
+    if address.lower().startswith(("http://", "https://")):
+        raise SetupError(
+            f"{address!r} is a cluster's dashboard. Use `ray job submit -- tlpool ...` with it, "
+            f"or give ray://HOST:10001.{origin}"
+        )
     if address != "auto" and (not host or not port.isdigit() or "://" in host):
         raise SetupError(
-            f"{address!r} is not a cluster's address. Give the head's HOST:PORT, or 'auto'.{origin}"
+            f"{address!r} is not a cluster's address. Give the head's HOST:PORT or 'auto' on its nodes, "
+            f"and ray://HOST:10001 elsewhere.{origin}"
         )
+    needs = "the same Ray and Python versions and the cluster's token"
+    advice = f"Run tlpool on one of its nodes or give a ray:// address, with {needs}."
+    if address.lower().startswith(_CLIENT_SCHEME):
+        address = address.lower().removesuffix("/")
+        advice = f"It needs ray[client] on the head, and {needs} here."
+        if not importlib.util.find_spec("grpc"):
+            raise SetupError(
+                f"The cluster at {address} needs Ray Client. "
+                f"Run `pip install 'ray[client]=={ray.__version__}'`.{origin}"
+            )
+        warnings.filterwarnings("ignore", "More than 10MB of messages")  # any long sweep sends that much
+        for part in ("dataclient", "logsclient"):  # each would print its own account of a lost connection
+            logging.getLogger(f"ray.util.client.{part}").disabled = True
     on_terminate = signal.getsignal(signal.SIGTERM)
     try:
         if address != "auto":  # Ray itself would retry for minutes
@@ -112,9 +151,7 @@ def _join(given: str | None) -> None:
         ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
     except Exception as error:
         raise SetupError(
-            f"Cannot join the Ray cluster at {address}: {str(error).strip().rstrip('.')}. "
-            "Run tlpool on one of its nodes, with the same Ray and Python versions and the cluster's token."
-            + origin
+            f"Cannot join the Ray cluster at {address}: {str(error).strip().rstrip('.')}. {advice}{origin}"
         ) from None
     if threading.current_thread() is threading.main_thread() and on_terminate is not None:
         signal.signal(signal.SIGTERM, on_terminate)  # Ray has put its own handler there

@@ -11,11 +11,11 @@ from tlpool.cache.store import Cache, CacheError
 from tlpool.core import messages, retry
 from tlpool.core.gpus import Profile
 from tlpool.errors import SetupError, log
-from tlpool.fleet import interface, placement, self_test
+from tlpool.fleet import interface, placement, scaling, self_test
 from tlpool.fleet.eligibility import Eligibility
 from tlpool.fleet.ray import actor_client, cluster
-from tlpool.fleet.ray.leases import Demand
 from tlpool.fleet.ray.node_worker import NodeWorker
+from tlpool.fleet.ray.reservations import Reservations, ReservationsOnHead
 from tlpool.process import limits
 from tlpool.process.handle import WorkerGone
 
@@ -43,10 +43,13 @@ class ClusterFleet:
         limits.settings()  # refuses a bad one here, and not on each node
         self._emit, self._cache, self._cores, self._batch = emit, cache, cores, batch
         self._policy, self._wait = policy, wait
-        self._held = contextlib.ExitStack()
-        with ThreadPoolExecutor(1) as meanwhile:
+        with ThreadPoolExecutor(1) as meanwhile, contextlib.ExitStack() as held:
             facts = meanwhile.submit(placement.own_facts)
-            self._held.enter_context(cluster.joined(address))
+            held.enter_context(cluster.joined(address))
+            self._first_nodes = set(cluster.nodes())
+            self._reservations = ReservationsOnHead() if cluster.is_client() else Reservations()
+            held.callback(self._reservations.close)
+            self._held = held.pop_all()
         self._eligibility = Eligibility(policy, facts.result(), log.warning)
         self._lock = threading.RLock()
         self._changed = threading.Event()
@@ -58,14 +61,15 @@ class ClusterFleet:
         self._nodes_at = 0.0
         self._workers: dict[placement.Node, NodeWorker] = {}
         self._false_starts: Counter[placement.Node] = Counter()
-        self._unserved: dict[str, tuple[float, Demand | None]] = {}
+        self._unserved: dict[str, float] = {}  # since when
+        self._futile: set[str] = set()  # the GPU types for which a new node was left out
         self._replicas: dict[str, dict[str, None]] = {}  # by GPU type, for the nodes that join later
         self._caught_up: set[tuple[placement.Node, str]] = set()
         threading.Thread(target=self._manage, name="tlpool-cluster", daemon=True).start()
 
     def admit(self, profile: Profile) -> None:
         nodes = cluster.nodes()
-        if not self._wait and not self._any_fits(profile, nodes):
+        if not self._wait and not any(n.cores and placement.fits(n, profile, self._policy) for n in nodes):
             raise SetupError(placement.no_fit(profile, nodes, self._policy))
         with self._lock:
             self._profiles[profile.name] = profile
@@ -101,8 +105,6 @@ class ClusterFleet:
             actor_client.stop_all([worker.client for worker in workers])
             for worker in workers:
                 worker.close()
-            for gpu in list(self._unserved):
-                self._watch_unserved(gpu, unserved=False)
 
     def _replicate_to(self, node: placement.Node, gpu: str, paths: Sequence[str]) -> None:
         """A node that has left needs no replicas. One whose actor was lost gets a new one."""
@@ -125,7 +127,7 @@ class ClusterFleet:
     def _manage(self) -> None:
         well_at = time.monotonic()
         while not self._closed:
-            soon = any(worker.leases.expects_more() for worker in list(self._workers.values()))
+            soon = any(worker.grant.expects_more for worker in list(self._workers.values()))
             self._changed.wait(SHORT_TICK_SECONDS if soon else TICK_SECONDS)
             self._changed.clear()
             try:
@@ -147,29 +149,57 @@ class ClusterFleet:
             self._nodes, self._nodes_at = cluster.nodes(), now
         alive = set(self._nodes)
         for worker in list(self._workers.values()):
-            self._review(
-                worker, worker.node in alive, busy=bool(load.get(worker.name) or worker.leases.count())
-            )
+            is_needed = worker.want or worker.grant.cores or (queued and not worker.facts)
+            self._review(worker, worker.node in alive, busy=bool(load.get(worker.name) or is_needed))
+        backlogs = []
         for gpu, profile in self._profiles.items():
             candidates = self._eligibility.candidates(profile, self._nodes)
-            for node in candidates if gpu in queued else ():
-                self._worker(node)
             self._watch_unserved(gpu, unserved=gpu in queued and not any(node.cores for node in candidates))
-        self._share_cores(queued, load)
+            if gpu in queued:
+                is_short = self._is_short(profile, queued[gpu], load)
+                for node in candidates:
+                    if node not in self._eligibility.facts or (is_short and node.cores):
+                        self._worker(node)
+            backlogs.append(self._backlog(profile, queued.get(gpu, 0), candidates))
+        more = scaling.shortfall(backlogs, self._nodes, self._policy, self._cores) if queued else {}
+        self._share_cores(queued, load, more)
 
-    def _share_cores(self, queued: Mapping[str, int], load: Mapping[str, int]) -> None:
+    def _is_short(self, profile: Profile, tasks: int, load: Mapping[str, int]) -> bool:
+        """Whether another node could help. Otherwise one that was given back is left alone."""
+        serving = [w for w in self._workers.values() if w.facts and self._eligibility.serves(w.node, profile)]
+        held = sum(min(worker.want, worker.obtainable()) for worker in self._workers.values())
+        if serving and self._cores and held >= self._cores:
+            return False
+        return tasks > sum(max(worker.obtainable() - load.get(worker.name, 0), 0) for worker in serving)
+
+    def _backlog(self, profile: Profile, tasks: int, candidates: Sequence[placement.Node]) -> scaling.Backlog:
+        cores = {n: self._workers[n].obtainable() if n in self._workers else n.cores for n in candidates}
+        left_out = {n for n in self._nodes if placement.fits(n, profile, self._policy)} - cores.keys()
+        if left_out - self._first_nodes:
+            self._futile.add(profile.name)
+        if profile.name in self._futile:  # the next node would start from the same image
+            return scaling.Backlog(profile, 0, cores)
+        if profile.name in self._unserved:  # without `wait`, its jobs are about to fail
+            return scaling.Backlog(profile, 0, cores, is_waiting=bool(self._wait))
+        return scaling.Backlog(profile, tasks, cores)
+
+    def _share_cores(
+        self, queued: Mapping[str, int], load: Mapping[str, int], more: Mapping[scaling.NodeKind, int]
+    ) -> None:
         # Those at work come first, so that a small demand does not start another worker.
         workers = [worker for worker in self._workers.values() if worker.facts]
         workers.sort(key=lambda worker: (not worker.started, -worker.cores))
         types = [[p for p in self._profiles.values() if self._eligibility.serves(m.node, p)] for m in workers]
         nodes = [
-            placement.NodeLoad([p.name for p in its], m.cores, load.get(m.name, 0), m.leases.obtainable())
+            placement.NodeLoad([p.name for p in its], m.cores, load.get(m.name, 0), m.grant.obtainable)
             for m, its in zip(workers, types, strict=True)
         ]
-        wants = placement.share_cores(nodes, queued, self._cores)
-        for worker, its, want in zip(workers, types, wants, strict=True):
-            worker.leases.want(want)
-            if worker.leases.count() and its and not worker.started:
+        for worker, want in zip(workers, placement.share_cores(nodes, queued, self._cores), strict=True):
+            worker.want = want
+        grants = self._reservations.update({m.name: (m.node, m.want) for m in workers}, more, self._nodes)
+        for worker, its in zip(workers, types, strict=True):
+            worker.grant = grants[worker.name]
+            if worker.grant.cores and its and not worker.started:
                 # A failed self-test drops the node, so it is of a type whose compiler the preflight has seen.
                 call = self_test.call(min(its, key=lambda profile: ("cuda", "c", "hip").index(profile.kind)))
                 doubted = worker.node in self._false_starts  # a worker has died there
@@ -192,7 +222,7 @@ class ClusterFleet:
                 self._eligibility.drop(node, reason)
             elif worker.started:
                 log.warning(f"The worker on node {node.name} was lost: {reason}. Its jobs will run again.")
-        elif busy or self._queued or time.monotonic() - worker.used_at < RETIRE_SECONDS:
+        elif busy or time.monotonic() - worker.used_at < RETIRE_SECONDS:
             return
         del self._workers[node]
         self._emit(
@@ -221,19 +251,13 @@ class ClusterFleet:
         return all(any(worker.has_package(package) for worker in workers) for workers in peers)
 
     def _watch_unserved(self, gpu: str, unserved: bool) -> None:
-        profile = self._profiles[gpu]
         if not unserved:
-            if demand := self._unserved.pop(gpu, (0, None))[1]:
-                demand.close()
+            self._unserved.pop(gpu, None)
             return
         if gpu not in self._unserved:
-            # Ray adds a node only for demand that none of its nodes can meet.
-            wanted = self._wait and not self._any_fits(profile, self._nodes)
-            self._unserved[gpu] = time.monotonic(), Demand(profile) if wanted else None
+            self._unserved[gpu] = time.monotonic()
             if self._wait:
                 log.warning(f"No node can build for {gpu}. Waiting up to {self._wait:g} s for one.")
-        if time.monotonic() - self._unserved[gpu][0] >= self._wait:
-            self._emit(interface.NoEligibleNode(gpu, self._eligibility.why_none(profile, self._nodes)))
-
-    def _any_fits(self, profile: Profile, nodes: Sequence[placement.Node]) -> bool:
-        return any(node.cores and placement.fits(node, profile, self._policy) for node in nodes)
+        if time.monotonic() - self._unserved[gpu] >= self._wait:
+            why = self._eligibility.why_none(self._profiles[gpu], self._nodes)
+            self._emit(interface.NoEligibleNode(gpu, why))

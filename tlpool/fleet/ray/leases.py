@@ -1,17 +1,24 @@
 """Cores reserved through Ray, one placement group each, so that they can be given back one by one."""
 
 import time
+from dataclasses import dataclass
 from typing import Any
 
 import ray
 
-from tlpool.core.gpus import Profile
-from tlpool.fleet.placement import Node, labels_of
-from tlpool.fleet.ray.cluster import ACCELERATOR_LABEL, selector
+from tlpool.fleet.placement import Node
+from tlpool.fleet.ray.cluster import selector
 
 IDLE_SECONDS = 1.0  # a surplus is kept this long, since demand comes in bursts
 _PROMPT_SECONDS = 0.3
 _WAIT_SECONDS = 2.0  # after this, a core that was not granted is taken to be another job's
+
+
+@dataclass(frozen=True)
+class Grant:
+    cores: int
+    obtainable: int  # the node's cores, less those that other work is known to occupy
+    expects_more: bool = False  # cores were asked for a moment ago, and a free one comes within milliseconds
 
 
 class Leases:
@@ -21,16 +28,11 @@ class Leases:
         self._asked: list[tuple[Any, Any]] = []  # a group, and the object that says it is ready
         self._waiting_since = self._needed_at = 0.0
 
-    def count(self) -> int:
-        return len(self._granted)
-
-    def expects_more(self) -> bool:
-        """Whether cores were asked for a moment ago. Ray grants a free one within milliseconds."""
-        return bool(self._asked) and time.monotonic() - self._waiting_since < _PROMPT_SECONDS
-
-    def obtainable(self) -> int:
-        refused = self._asked and time.monotonic() - self._waiting_since > _WAIT_SECONDS
-        return len(self._granted) if refused else self._node.cores
+    def grant(self) -> Grant:
+        waited = time.monotonic() - self._waiting_since if self._asked else None
+        is_refused = waited is not None and waited > _WAIT_SECONDS
+        obtainable = len(self._granted) if is_refused else self._node.cores
+        return Grant(len(self._granted), obtainable, waited is not None and waited < _PROMPT_SECONDS)
 
     def want(self, count: int) -> None:
         now = time.monotonic()
@@ -50,28 +52,10 @@ class Leases:
         self._give_back(count, granted_too=now - self._needed_at > IDLE_SECONDS)
 
     def close(self) -> None:
-        if ray.is_initialized():
-            self._give_back(0, granted_too=True)
+        self._give_back(0, granted_too=True)
 
     def _give_back(self, count: int, granted_too: bool) -> None:
         while self._asked and len(self._granted) + len(self._asked) > count:
             ray.util.remove_placement_group(self._asked.pop()[0])
         while granted_too and len(self._granted) > count:
             ray.util.remove_placement_group(self._granted.pop())
-
-
-class Demand:
-    """An actor that no node fits. That is what makes an autoscaler add one."""
-
-    def __init__(self, profile: Profile) -> None:
-        wanted = ",".join(labels_of(profile))
-        labels = {ACCELERATOR_LABEL: f"in({wanted})"} if wanted else {}
-        self._actor = ray.remote(_Placeholder).options(num_cpus=1, label_selector=labels).remote()
-
-    def close(self) -> None:
-        if ray.is_initialized():
-            ray.kill(self._actor)
-
-
-class _Placeholder:
-    pass

@@ -12,7 +12,7 @@ from tlpool.core import messages
 from tlpool.fleet import interface
 from tlpool.fleet.placement import Node, NodeFacts
 from tlpool.fleet.ray.actor_client import ActorClient, NodeError
-from tlpool.fleet.ray.leases import Leases
+from tlpool.fleet.ray.leases import Grant
 from tlpool.process.handle import WorkerGone
 
 _REPLICA_CHUNK = 64
@@ -31,7 +31,8 @@ class NodeWorker:
         self.node = node
         self.name = f"{node.id}#{next(_serial)}"
         self.client = ActorClient(node)
-        self.leases = Leases(node)
+        self.want = 0
+        self.grant = Grant(0, node.cores)
         self.facts: NodeFacts | None = None
         self.cores = node.cores
         self.passed = False  # it has built something
@@ -51,13 +52,16 @@ class NodeWorker:
         self._packages: dict[str, bool] = {}
         threading.Thread(target=self._run, name="tlpool-node", daemon=True).start()
 
+    def obtainable(self) -> int:
+        return min(self.cores, self.grant.obtainable)
+
     def start(self, start: messages.Start) -> None:
         """If the node is doubted, it gets no tasks before its self-test has passed."""
         self.started = start
         self._started.set()
 
     def offer(self, gpus: frozenset[str], foreign_paths: tuple[str, ...]) -> None:
-        offer = interface.WorkerOffer(self.name, self.node.id, gpus, self.leases.count(), foreign_paths)
+        offer = interface.WorkerOffer(self.name, self.node.id, gpus, self.grant.cores, foreign_paths)
         if offer.cores != self._cores_sent:  # before it is ready too: its self-test needs one
             self._cores_sent = offer.cores
             self.client.send(messages.SetCores(offer.cores))
@@ -88,7 +92,6 @@ class NodeWorker:
     def close(self) -> None:
         self.client.close()
         self._started.set()
-        self.leases.close()
 
     def _run(self) -> None:
         try:
