@@ -20,6 +20,7 @@ NOT_RUN = {
     "sglang.launch_server": "needs SGLang, a model and a GPU",
     "export TILELANG_CACHE_DIR=/opt": "belongs to those two",
     "python vllm_engine.py": "needs vLLM; bench/servers.py runs it",
+    "ray job submit": "needs Ray's job server; test_deployed.py runs it",
     "docker build": "needs Docker",
     "pip install": "needs a package index; test_packaging.py installs the wheel",
     "scripts/test": "is this run",

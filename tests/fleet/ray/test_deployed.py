@@ -102,6 +102,19 @@ def test_a_submitted_job_finds_the_cluster_and_builds_its_working_folder(team, t
     assert len(list(team.head.cache.glob("*/*/kernels/*"))) == 1
 
 
+def test_a_head_without_tlpool_is_named(team):
+    (own,) = team.head.cache.parent.glob("venv/lib/*/site-packages/tlpool")
+    aside = own.rename(own.with_name("aside"))
+    try:
+        flags = ["-g", "H100", "--address", team.cluster.client_address]
+        done = commands.tlpool(
+            "warm", "sweep.toml", *flags, status=2, cwd=team.project, PYTHONPATH=WITH_EXTRAS
+        )
+    finally:
+        aside.rename(own)
+    assert team.head.id[:8] in done.stderr and "tlpool cannot be imported there" in done.stderr
+
+
 def test_a_lost_connection_ends_the_command_and_its_demand(team):
     flags = ["-g", "B200", "--placement", "pinned", "--wait", "300", "--cache-dir", team.project / "unused"]
     caller = subprocess.Popen(

@@ -14,14 +14,12 @@ from tlpool.fleet.interface import EVENT
 from tlpool.fleet.placement import Node, NodeFacts
 from tlpool.fleet.ray import code_version
 from tlpool.fleet.ray.actor import NodeActor
-from tlpool.fleet.ray.cluster import is_client, selector
+from tlpool.fleet.ray.cluster import START_SECONDS, is_client, selector
 from tlpool.process import framing, limits
 from tlpool.process.handle import WorkerGone
 
-_START_SECONDS = 120  # for Ray to start a Python process
 _STOP_SECONDS = 2
 _POLL_SECONDS = 0.5
-_NOT_INSTALLED = "tlpool cannot be imported there. Install this version of it on every node"
 # Without task events, since each message is a call and would fill the dashboard.
 _NODE_ACTOR = ray.remote(num_cpus=0, max_concurrency=4, enable_task_events=False)(NodeActor)
 
@@ -39,7 +37,7 @@ class ActorClient:
 
     def require_same_code(self) -> None:
         try:
-            _compare(*self.call("__ray_call__", code_version.probe, timeout=_START_SECONDS))
+            _compare(*self.call("__ray_call__", code_version.probe, timeout=START_SECONDS))
         except WorkerGone:
             # An actor dies at birth on a node whose class lacks one of its methods. A task needs no class.
             task = ray.remote(code_version.probe).options(
@@ -51,7 +49,7 @@ class ActorClient:
 
     def describe(self) -> tuple[NodeFacts, int]:
         self.require_same_code()
-        described: tuple[NodeFacts, int] = self.call("describe", limits.settings(), timeout=_START_SECONDS)
+        described: tuple[NodeFacts, int] = self.call("describe", limits.settings(), timeout=START_SECONDS)
         return described
 
     def run_worker(self, start: messages.Start) -> Iterator[messages.Event]:
@@ -84,10 +82,8 @@ class ActorClient:
             raise NodeError(str(error.cause)) from None
         except ray.exceptions.RayActorError as error:
             if "ModuleNotFoundError" in str(error) or "ImportError" in str(error):
-                raise NodeError(_NOT_INSTALLED) from None
+                raise NodeError(code_version.NOT_INSTALLED) from None
             raise WorkerGone("the node or its actor died") from None
-        except ImportError:  # Ray Client's server on the head has to load the actor's class
-            raise NodeError(_NOT_INSTALLED) from None
         except ConnectionError:
             raise WorkerGone("the connection to the cluster was lost") from None
         except ray.exceptions.RayError as error:
@@ -135,10 +131,8 @@ def _getter(reply: Any) -> Callable[[], Any]:
 
 
 def _compare(theirs: str, folder: str) -> None:
-    if theirs != code_version.OWN:
-        raise NodeError(
-            f"its tlpool in {folder} is {theirs}, not {code_version.OWN}. Install the caller's on every node"
-        )
+    if difference := code_version.difference(theirs, folder):
+        raise NodeError(difference)
 
 
 def stop_all(clients: Sequence[ActorClient]) -> None:

@@ -16,9 +16,11 @@ import ray
 
 from tlpool.errors import SetupError
 from tlpool.fleet.placement import Node
+from tlpool.fleet.ray import code_version
 
 ACCELERATOR_LABEL = "ray.io/accelerator-type"
 NODE_LABEL = "ray.io/node-id"
+START_SECONDS = 120  # for Ray to start a Python process
 _CONNECT_SECONDS = 5
 _CLIENT_SCHEME = "ray://"
 _HEAD_RESOURCE = "node:__internal_head__"
@@ -43,6 +45,8 @@ def joined(address: str | None) -> Iterator[None]:
                 )
         _users += 1
     try:
+        if is_client():
+            _require_same_code_on_head()
         yield
     finally:
         with _lock:
@@ -83,6 +87,20 @@ def _node(row: Mapping[str, Any]) -> Node:
         label=row["Labels"].get(ACCELERATOR_LABEL),
         cores=int(row["Resources"].get("CPU", 0)),
     )
+
+
+def _require_same_code_on_head() -> None:
+    """Ray Client's server there loads each actor's class, and all that is sent to one."""
+    node = head()
+    task = ray.remote(code_version.probe).options(num_cpus=0, max_retries=0, label_selector=selector(node))
+    try:
+        problem = code_version.difference(*ray.get(task.remote(None), timeout=START_SECONDS))
+    except ImportError:
+        problem = code_version.NOT_INSTALLED
+    except (ray.exceptions.RayError, ConnectionError) as error:
+        problem = f"Ray reported {type(error).__name__}"
+    if problem:
+        raise SetupError(f"The head {node.name} cannot serve a ray:// address: {problem}.")
 
 
 def _current_address(of_client_server: bool) -> str:

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 
+NOT_INSTALLED = "tlpool cannot be imported there. Install this version of it on every node"
+
 
 def _make_probe() -> Callable[[object], tuple[str, str]]:
     # A nested function travels to a node by value, so one that has any other tlpool can still run it.
@@ -23,3 +25,10 @@ def _make_probe() -> Callable[[object], tuple[str, str]]:
 
 probe = _make_probe()
 OWN, _ = probe(None)  # now, since an upgrade may replace the files under a running caller
+
+
+def difference(theirs: str, folder: str) -> str | None:
+    """Given what `probe` returned on a node."""
+    if theirs == OWN:
+        return None
+    return f"its tlpool in {folder} is {theirs}, not {OWN}. Install the caller's on every node"

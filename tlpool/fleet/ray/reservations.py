@@ -5,7 +5,6 @@ from collections.abc import Collection, Mapping
 
 import ray
 
-from tlpool.errors import SetupError
 from tlpool.fleet.placement import Node
 from tlpool.fleet.ray import cluster
 from tlpool.fleet.ray.actor_client import ActorClient, NodeError
@@ -48,14 +47,7 @@ class ReservationsOnHead:
     def __init__(self) -> None:
         head = cluster.head()
         options = {"num_cpus": 0, "label_selector": cluster.selector(head), "enable_task_events": False}
-        try:
-            self._client = ActorClient(head, ray.remote(Reservations).options(**options).remote())
-            self._client.require_same_code()
-        except (NodeError, WorkerGone) as error:
-            self._client.close()
-            raise SetupError(
-                f"A ray:// address needs this tlpool on the head, {head.name}: {error}."
-            ) from None
+        self._client = ActorClient(head, ray.remote(Reservations).options(**options).remote())
 
     def update(self, wants: Wants, more: Mapping[NodeKind, int], nodes: Collection[Node]) -> dict[str, Grant]:
         grants: dict[str, Grant] = self._client.call("update", wants, more, nodes)
