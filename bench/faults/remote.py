@@ -263,14 +263,15 @@ def main(
         stack.callback(lambda: [each.stop() for each in running.servers()])
         server = stack.enter_context(s3.server())
         proxy = stack.enter_context(s3.Proxy(server.port))
-        print("| Fault | Pulled | Built |\n|---|---:|---:|", flush=True)
+        print("| Fault | Pulled | Built | In the cache |\n|---|---:|---:|---:|", flush=True)
         for number, name in enumerate(chosen):
             connection.start_early(None)  # so that not every machine imports TileLang
             round = Round(folder / str(number), 1 + number * KERNELS, server, proxy, chance)
             try:
                 round.play(KINDS[name])
                 played.append(round)
-                print(f"| {name} | {round.counts['pulled']} | {round.counts['built']} |", flush=True)
+                counts = (str(round.counts[status]) for status in ("pulled", "built", "cached"))
+                print(f"| {name} | {' | '.join(counts)} |", flush=True)
             except Violation as violation:
                 violations += 1
                 print(f"VIOLATION under {name}: {violation}", flush=True)
