@@ -8,12 +8,16 @@ import pytest
 
 from tests.support import caches
 from tests.support import s3 as servers
-from tlpool.cache import entries
+from tlpool.cache import entries, inspection
 from tlpool.cache.remote import settings
 from tlpool.cache.remote.tier import Remote
 from tlpool.cache.store import Cache
-from tlpool.core import retry
+from tlpool.core import gpus, retry
+from tlpool.core.build_context import BuildContext
 from tlpool.core.messages import Upload
+from tlpool.core.recording import RecordedKernel
+from tlpool.intercept import live
+from tlpool.process.session import Live
 from tlpool.worker import uploads
 
 KERNELS = [caches.kernel(name) for name in "abc"]
@@ -153,3 +157,19 @@ def test_a_node_with_another_key_or_endpoint_leaves_the_upload_to_the_caller(nam
     asked = Upload("s3://bucket", settings.current("s3://bucket").fingerprint())
     monkeypatch.setenv(name, f"http://{servers.HOST}:2" if "URL" in name else "1")
     assert (uploads._remote.__wrapped__(asked) is None) == (name != "NOTHING")
+
+
+def test_a_program_pulls_by_itself_what_the_server_cannot_build(cache, tmp_path, monkeypatch, no_waiting):
+    monkeypatch.setenv("TLPOOL_REMOTE", str(tmp_path / "remote"))
+    context = BuildContext(callbacks={"stamp": "1"})
+    Machine(tmp_path / "first", None, [inspection.with_context(each, context) for each in KERNELS]).push()
+
+    def ask(digest):
+        wanted = BuildContext(callbacks={"stamp": digest})
+        request = msgspec.structs.replace(REQUESTS[0], callbacks=("stamp",), context=wanted)
+        kernel = RecordedKernel(request, gpus.resolve("H100"))
+        return live.LivePolicy(Live(), pytest.fail, print)._build(request.entry, [cache], kernel)
+
+    with pytest.raises(live.Fallback, match="cannot run the program's stamp"):
+        ask("2")
+    assert ask("1").pulled == 1 and (cache / PATHS[0]).is_dir()

@@ -38,15 +38,15 @@ def lacking(entry: Entry) -> list[str]:
 
 def name_for(entry: Entry) -> str:
     """The lowest of this machine's levels at which the entry loads, so that most machines can use it."""
-    needs = inspection.symbol_versions(entry)
+    needs, own = inspection.symbol_versions(entry), _level_of(provided())
     if not needs <= provided():  # it was built elsewhere
         return _name(next((level for level in LEVELS if _covers(level, needs)), _level_of(needs)))
-    return _name(next((level for level in _levels_here() if _covers(level, needs)), _level_of(provided())))
+    return _name(next((level for level in _levels_up_to(own) if _covers(level, needs)), own))
 
 
 def names_here() -> list[str]:
     """Where to look for an entry, likeliest first."""
-    return [*map(_name, _levels_here())]
+    return [*map(_name, _levels_up_to(_level_of(provided())))]
 
 
 def provided() -> frozenset[str]:
@@ -70,8 +70,8 @@ def _provided() -> frozenset[str]:
     return frozenset(found)
 
 
-def _levels_here() -> list[Level]:
-    own = _level_of(provided())
+@functools.cache
+def _levels_up_to(own: Level) -> list[Level]:
     return list(dict.fromkeys([LEVELS[0], *(level for level in LEVELS if _is_within(level, own)), own]))
 
 
@@ -94,6 +94,7 @@ def _level_of(versions: frozenset[str]) -> Level:
     return tuple(max((n for its, n in numbered if its == family), default=(0,)) for family in _FAMILIES)
 
 
+@functools.lru_cache(64)
 def _name(level: Level) -> str:
     parts = zip(_FAMILIES, level, strict=True)
     return "-".join(family.lower() + ".".join(map(str, number)) for family, number in parts)
