@@ -49,7 +49,7 @@ def start_server() -> dict:
     from tlpool.server import running
 
     with tlpool.Pool(GPU, server=True) as pool:
-        pool.warm([tlpool.Job("tlpool.adapter.own_kernels:tiny")]).raise_for_failures()
+        pool.warm([tlpool.Job(f"{mix.FILE}:gemm", (256, 256, 256), {"bk": 16})]).raise_for_failures()
     (server,) = running.servers()
     return {"server": server.process.pid}
 

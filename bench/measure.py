@@ -59,7 +59,7 @@ def run(
 
 
 def run_on_a_server(workload: str, count: int, cache: Path) -> Run:
-    """The server is up and has built one kernel, which is none of the workload's."""
+    """The server is up and has built one GEMM, which is none of the workload's."""
     with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, TLPOOL_SERVER_DIR=folder):
         try:
             pid = run("first", workload, 1, Path(folder, "cache")).details["server"]
