@@ -28,6 +28,7 @@ NOT_RUN = {
     "-m bench": "is a benchmark",
     "configs/tune.toml": "needs a GPU",
     "configs/tune-guided.toml": "needs a GPU",
+    "trials = 40": "is that file, which test_guided.py reads",
     "pool.tune(": "needs a GPU",
     "--watch": "runs until Ctrl-C; test_watch.py runs it",
     "torchrun": "needs eight GPUs",
