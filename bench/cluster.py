@@ -1,25 +1,23 @@
 """What Ray costs, how far the scheduler scales, and how fast one caller can gather."""
 
-import heapq
-import itertools
+import functools
 import os
-import random
 import resource
 import shutil
 import statistics
 import time
-from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import msgspec
 
 from bench import measure
+from bench.simulation import Simulation
 from tests.support import loopback
 from tlpool.cache import entries, notes
 from tlpool.cache.store import Cache
 from tlpool.core.messages import Built, Entry, Outcome
-from tlpool.dispatch import dispatcher, scheduler
+from tlpool.dispatch import dispatcher
 from tlpool.dispatch.gathering import Gathering
 from tlpool.results import Status
 
@@ -51,72 +49,22 @@ def ray(folder: Path, count: int, runs: int) -> None:
 def simulate(
     folder: Path, count: int, runs: int, jobs: int = 100_000, nodes: int = 125, cores: int = 16
 ) -> None:
-    """The real scheduler with simulated workers, in simulated time, which its own CPU time also takes."""
-    times = _sample(folder).details["jobs"]
-    chance = random.Random(0)
-    queue = scheduler.Scheduler()
-    for job in range(jobs):
-        queue.submit(job, "H100", 0)
-    for node in range(nodes):
-        queue.set_worker(f"{node}", ["H100"], cores)
-    cost = [chance.choice(times) for _ in range(jobs)]
-    free = dict.fromkeys(map(str, range(nodes)), cores)
-    steps = {node: deque() for node in free}
-    events, order = [], itertools.count()
-    latency = 0.005  # each way; an actor call takes about 1 ms
-    caller_free = busy = 0.0
-    finished = 0
-
-    def at(when: float, *event: object) -> None:
-        heapq.heappush(events, (when, next(order), event))
-
-    def tell_scheduler(now: float, change, *args: object) -> None:
-        nonlocal caller_free, finished
-        start = time.process_time()
-        change(*args)
-        decisions = queue.decide()
-        caller_free = max(caller_free, now) + time.process_time() - start
-        for decision in decisions:
-            finished += isinstance(decision, scheduler.Finish)
-            if isinstance(decision, scheduler.Assign):
-                at(caller_free + latency, "arrive", decision, "lower" if decision.key else "elaborate")
-
-    tell_scheduler(0.0, lambda: None)
-    while events:
-        now, _, (kind, run, step) = heapq.heappop(events)
-        if kind == "heard":
-            change = {
-                "elaborate": (queue.elaborated, run.task, [f"{run.task}"]),
-                "lower": (queue.mark_waiting, run.task),
-                "finish": (queue.built, run.task),
-            }[step]
-            tell_scheduler(now, *change)
-            continue
-        if kind == "arrive":
-            steps[run.worker].append((run, step))
-        else:
-            free[run.worker] += 1
-            at(now + latency, "heard", run, step)
-            if step == "lower":
-                steps[run.worker].appendleft((run, "finish"))
-        while free[run.worker] and steps[run.worker]:
-            next_run, next_step = steps[run.worker].popleft()
-            seconds = cost[int(next_run.key or next_run.task)]
-            front = seconds["elaborate"] + seconds["lower"]
-            took = sum(seconds.values()) - front if next_step == "finish" else seconds[next_step]
-            free[run.worker] -= 1
-            busy += took
-            at(now + took, "done", next_run, next_step)
-    assert finished == jobs
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+    """With the job times and the rate of gathering that this run has measured."""
+    times, rate = _sample(folder).details["jobs"], statistics.median(_gathering_rates(folder, runs))
+    simulation = Simulation(times, 1 / rate, jobs, nodes, cores)
+    simulation.run()
+    seconds, peak = simulation.now, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+    busy = simulation.core_seconds / seconds / (nodes * cores)
     print(f"\nSimulation: {jobs:,} jobs on {nodes * cores:,} cores, with {len(times)} measured job times")
+    print(f"  {seconds:.1f} simulated s, cores {busy:.1%} busy, peak memory {peak:.2f} GB")
     print(
-        f"  {now:.1f} simulated s, cores {busy / now / (nodes * cores):.1%} busy, peak memory {peak:.2f} GB"
+        f"  the caller gathers for {jobs / rate:.1f} s, at {rate:.0f} kernels a second, "
+        f"and schedules for {simulation.scheduling_seconds:.1f} s"
     )
 
 
 def gathering(folder: Path, count: int, runs: int) -> None:
-    rates = [gathering_rate(folder) for _ in range(runs)]
+    rates = _gathering_rates(folder, runs)
     per_kernel = statistics.mean(sum(seconds.values()) for seconds in _sample(folder).details["jobs"])
     rate, each = statistics.median(rates), ", ".join(f"{each:.0f}" for each in rates)
     print(f"\nGathering: {rate:.0f} kernels a second ({each}), the output of {rate * per_kernel:.0f} cores")
@@ -163,10 +111,11 @@ def gathering_rate(folder: Path) -> float:
     return copies / seconds
 
 
-_samples: dict[Path, measure.Run] = {}
+@functools.cache
+def _gathering_rates(folder: Path, runs: int) -> list[float]:
+    return [gathering_rate(folder) for _ in range(runs)]
 
 
+@functools.cache
 def _sample(folder: Path) -> measure.Run:
-    if folder not in _samples:
-        _samples[folder] = measure.run("tlpool", "mix", 48, folder / "sample")
-    return _samples[folder]
+    return measure.run("tlpool", "mix", 48, folder / "sample")

@@ -4,6 +4,7 @@ A default head contacts cloud metadata addresses, so tests and benchmarks start 
 """
 
 import contextlib
+import ipaddress
 import os
 import secrets
 import shutil
@@ -119,7 +120,7 @@ class Loopback:
                 object_store_memory=100 << 20,
                 **options,
             )
-        assert handle.node_ip_address == HOST
+        assert ipaddress.ip_address(handle.node_ip_address).is_loopback
         return Node(handle.node_id, home / "cache", handle)
 
     def add_apart(self, hidden, label=None, cores=1, env=None, edit=None, **options):
