@@ -64,7 +64,6 @@ def _build(cache: Path, count: int) -> Path:
 
 def _time_transfers(built: Path, source: Path, scratch: Path, runs: int, count: int) -> Path:
     """Returns a cache that was pulled."""
-    python = _second_environment(scratch / "environment")
     with s3.server() as server, s3.Proxy(server.port, DELAY) as slow:
         shared = {"TLPOOL_REMOTE": server.url(), "TLPOOL_REMOTE_KEY": "for the benchmark"}
         env = s3.without_credentials(os.environ) | server.variables() | shared
@@ -73,19 +72,28 @@ def _time_transfers(built: Path, source: Path, scratch: Path, runs: int, count: 
         stored = sum(each["size"] for each in server.store(shared["TLPOOL_REMOTE"]).list().collect())
         plain = sum(file.stat().st_size for file in built.glob("*/*/kernels/*/*"))
         print(f"on average an entry has {plain // count:,} bytes, and its object {stored // count:,}")
-        for route, port in (("loopback", server.port), (f"{DELAY * 1e3:.0f} ms added", slow.port)):
-            env = {"PATH": os.defpath, "HOME": str(scratch), **server.variables("reader", port), **shared}
-            for what, sources in (("every entry", []), ("a recording", [source])):
-                times = []
-                for _ in range(runs):
-                    cache = Path(tempfile.mkdtemp(dir=scratch))
-                    os.sync()  # or the disk is still busy with the last one
-                    seconds, printed = _timed([python, "pull", *sources, "--cache-dir", cache], env, scratch)
-                    if f"Added {count:,} kernels" not in printed:
-                        raise RuntimeError(printed)
-                    times.append(seconds)
-                median, slowest = statistics.median(times), max(times)
-                print(f"pull {what}, {route}: median {median:.2f} s, slowest {slowest:.2f} s")
+        routes = {"loopback": server.port, f"{DELAY * 1e3:.0f} ms added": slow.port}
+        readers = {route: server.variables("reader", port) | shared for route, port in routes.items()}
+        return _time_pulls(readers, source, scratch, runs, count)
+
+
+def _time_pulls(
+    readers: dict[str, dict[str, str]], source: Path, scratch: Path, runs: int, count: int
+) -> Path:
+    python = _second_environment(scratch / "environment")
+    for route, variables in readers.items():
+        env = {"PATH": os.defpath, "HOME": str(scratch), **variables}
+        for what, sources in (("every entry", []), ("a recording", [source])):
+            times = []
+            for _ in range(runs):
+                cache = Path(tempfile.mkdtemp(dir=scratch))
+                os.sync()  # or the disk is still busy with the last one
+                seconds, printed = _timed([python, "pull", *sources, "--cache-dir", cache], env, scratch)
+                if f"Added {count:,} kernels" not in printed:
+                    raise RuntimeError(printed)
+                times.append(seconds)
+            median, slowest = statistics.median(times), max(times)
+            print(f"pull {what}, {route}: median {median:.2f} s, slowest {slowest:.2f} s")
     return cache
 
 

@@ -89,7 +89,7 @@ def symbol_versions(entry: Entry) -> frozenset[str]:
     """Those of the C and C++ runtimes that its libraries name, such as GLIBCXX_3.4.21."""
     ending = rb"(?:XX)?_(?:\d{1,3}(?:\.\d{1,3})+|ABI_\w{1,20})(?=\0)"
     starts = ("GLIBC", "CXXABI", "GCC")
-    return frozenset(start + end for start in starts for end in _after(b"\0" + start.encode(), ending, entry))
+    return frozenset(start + end for start in starts for end in _after(start.encode(), ending, entry))
 
 
 def tuned_by_tlpool(entry: Entry) -> WinnerMark | None:

@@ -5,7 +5,8 @@ TileLang never reads these files. One that is lost or damaged is written again b
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 import msgspec
 
@@ -51,6 +52,14 @@ def write(cache: Cache, note: Note) -> None:
     put(cache, f"{FOLDER}/{note.request.key}", msgspec.msgpack.encode(note))
 
 
+def write_all(cache: Cache, notes: Iterable[Note]) -> None:
+    """Through one staging folder, which costs more than a note does. What cannot be written is left out."""
+    with contextlib.suppress(OSError), cache.staging() as folder:
+        cache.make_folder(cache.root / FOLDER)
+        for note in notes:
+            _place(cache, folder, cache.root / FOLDER / note.request.key, msgspec.msgpack.encode(note))
+
+
 def put(cache: Cache, path: str, data: bytes) -> None:
     """Make one of tlpool's own files appear in one step."""
     file = cache.root / path
@@ -58,13 +67,17 @@ def put(cache: Cache, path: str, data: bytes) -> None:
     def attempt() -> None:
         cache.make_folder(file.parent)
         with cache.staging() as folder:
-            staged = folder / file.name
-            staged.write_bytes(data)
-            if cache.is_shared():
-                staged.chmod(0o644)
-            staged.replace(file)
+            _place(cache, folder, file, data)
 
     try:
         cache.retrying(attempt)
     except OSError as error:
         raise CacheError(f"The cache {cache.root} cannot be written: {error.strerror}.") from None
+
+
+def _place(cache: Cache, staging: Path, file: Path, data: bytes) -> None:
+    staged = staging / file.name
+    staged.write_bytes(data)
+    if cache.is_shared():
+        staged.chmod(0o644)
+    staged.replace(file)

@@ -89,11 +89,3 @@ def from_cache(cache: Cache, path: str) -> Packed:
     if inventory.kind_of(winner) and (context := cache.context_file(winner)):
         entry = Entry(path, {build_context.FILE: context, **entry.files})
     return Packed(entry)
-
-
-def to_cache(cache: Cache, packed: Packed) -> None:
-    """Raises CacheError."""
-    cache.publish(packed.entry)
-    if packed.note:
-        with contextlib.suppress(CacheError):
-            notes.write(cache, packed.note)

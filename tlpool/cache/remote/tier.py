@@ -53,9 +53,8 @@ class Remote:
                 return False
             usage = packed.note.usage if packed.note else Usage()
             try:
-                store.to_cache(
-                    cache, Packed(packed.entry, notes.Note(notes.FORMAT_VERSION, gpu, request, usage))
-                )
+                cache.publish(packed.entry)
+                notes.write(cache, notes.Note(notes.FORMAT_VERSION, gpu, request, usage))
                 publishing.publish_aliases(cache, request, request.context)
             except CacheError:  # the build meets it too, and reports it
                 return False

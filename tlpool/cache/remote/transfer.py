@@ -2,13 +2,15 @@
 
 import contextlib
 import functools
+import itertools
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
-from tlpool.cache import entries, inspection, publishing
+from tlpool.cache import entries, inspection, notes, publishing
 from tlpool.cache.admin import parallel
 from tlpool.cache.admin.inventory import Item, ItemKind
 from tlpool.cache.admin.packing import Transfer
@@ -23,6 +25,8 @@ from tlpool.core.gpus import Profile
 from tlpool.core.messages import Entry
 from tlpool.core.request import Request
 
+_PUBLISHERS = 4  # more would spend their time passing the interpreter's lock
+_NOTES_HELD = 1000
 _Moved = TypeVar("_Moved")
 
 
@@ -53,12 +57,14 @@ class Pull:
         """Tuning results are taken for the GPU `types`, or with none for any."""
         self._cache, self._remote, self._types = cache, remote, types
         self._held: set[str] = set()  # the kernels that the cache now has
+        self._notes: list[notes.Note] = []
+        self._publishing = threading.Semaphore(_PUBLISHERS)
         self.moved = Transfer()
 
     def wanted(self, kernels: Sequence[WantedKernel]) -> None:
         """As in a job, one config that is there excuses the others of its `@autotune` call."""
         distinct = {each.request.entry: each for each in kernels}.values()
-        _move_all(ItemKind.KERNEL, self._request, {each.label: each.request for each in distinct}, self.moved)
+        self._kernels(self._request, {each.label: each.request for each in distinct})
         lacking = {each.label: each.tuner for each in distinct if each.request.entry not in self._held}
         excused = {each.tuner for each in distinct if each.label not in lacking} - {None}
         self.moved.left_out += [
@@ -80,15 +86,30 @@ class Pull:
             each for each in self._remote.list(tilelang or "") if each.name.path.split("/")[1] == platform
         ]
         kernels = _by_path(each for each in listed if each.name.kind is ItemKind.KERNEL)
-        _move_all(ItemKind.KERNEL, functools.partial(self._kernel, here), kernels, self.moved)
+        self._kernels(functools.partial(self._kernel, here), kernels)
         self._tuning_results(each for each in listed if each.name.kind is ItemKind.TUNED)
+
+    def _kernels(self, move: Callable[[_Moved], bool], tasks: Mapping[str, _Moved]) -> None:
+        waiting = iter(tasks.items())
+        while some := dict(itertools.islice(waiting, _NOTES_HELD)):
+            try:
+                _move_all(ItemKind.KERNEL, move, some, self.moved)
+            finally:
+                notes.write_all(self._cache, self._notes)
+                self._notes.clear()
+
+    def _publish(self, packed: Packed) -> None:
+        with self._publishing:
+            self._cache.publish(packed.entry)
+        if packed.note:
+            self._notes.append(packed.note)
 
     def _request(self, request: Request) -> bool:
         is_new = not self._cache.find(request.entry, request.context)
         if is_new:
             if (packed := self._remote.find(request)) is None:
                 raise _Unsuitable("the remote has no entry for it that suits this machine")
-            store.to_cache(self._cache, packed)
+            self._publish(packed)
         else:
             self._cache.make_tilelangs_folders(request.entry)
         publishing.publish_aliases(self._cache, request, request.context)
@@ -119,7 +140,7 @@ class Pull:
         if is_new:
             # One with no record of its context may be stock TileLang's, and so comes last.
             copies = sorted(copies, key=lambda each: each.name.is_plain)
-            store.to_cache(self._cache, next(self._usable(copies, objection)))
+            self._publish(next(self._usable(copies, objection)))
         self._held.add(path)
         return is_new
 
@@ -134,7 +155,7 @@ class Pull:
         marks = (inspection.tuned_by_tlpool(each.entry) for each in usable)
         if len(models := {mark.model for mark in marks if mark}) > 1:
             raise _Unsuitable(f"it was tuned on {' and on '.join(sorted(models))}. Choose with -g")
-        store.to_cache(self._cache, usable[0])
+        self._publish(usable[0])
         return True
 
     def _tuning_objection(self, entry: Entry) -> str | None:
