@@ -61,7 +61,14 @@ def test_a_helper_that_is_killed_or_cannot_start_costs_no_kernel(tmp_path, acces
     gather(access, cache, "a")
     (first,) = helpers()
     first.send_signal(signal.SIGKILL)
-    gather(access, cache, "b")
+    psutil.wait_procs([first], 10)
+    pipes = []
+    before = signal.signal(signal.SIGPIPE, lambda *_: pipes.append(1))  # a program may let it kill
+    try:
+        gather(access, cache, "b")
+    finally:
+        signal.signal(signal.SIGPIPE, before)
+    assert not pipes
     (second,) = helpers()
     second.send_signal(signal.SIGKILL)
     monkeypatch.setattr(gathering.sys, "executable", "/bin/false")

@@ -38,13 +38,13 @@ def start(scratch: Path) -> HostBuild | None:
         own_kernels.matmul()
         (captured,) = recorder.captured.values()
         stub = lower.lower(captured, Path(tempfile.mkdtemp(dir=scratch))).host
+    z3_cache.catch_up()
     settle()
     return stub
 
 
 def settle() -> None:
     """Before forking: keep the collector off what exists, or each child would copy those pages."""
-    z3_cache.catch_up()
     gc.freeze()
     gc.set_threshold(50_000)
     gc.enable()

@@ -110,19 +110,27 @@ class _Helper:
                 stderr=subprocess.DEVNULL,
                 start_new_session=True,  # Ctrl-C is the caller's to handle
             )
-        threading.Thread(target=self._process.wait, name="tlpool-reap", daemon=True).start()
+        self._reaper = threading.Thread(target=self._reap, name="tlpool-reap", daemon=True)
+        self._reaper.start()
 
     def ask(self, task: _Find | _Publish) -> _Gathered:
-        self._channel.sendall(framing.frame(framing.encode(task)))
+        self._channel.sendall(framing.frame(framing.encode(task)), socket.MSG_NOSIGNAL)
         done: _Gathered = _GATHERED.decode(framing.receive(self._channel))
         self.has_answered = True
         return done
 
     def close(self) -> None:
-        with contextlib.suppress(OSError):
-            self._channel.shutdown(socket.SHUT_RDWR)  # a fork of the caller may hold it too
+        self._hang_up()
+        self._reaper.join()
         self._channel.close()
+
+    def _reap(self) -> None:
         self._process.wait()
+        self._hang_up()
+
+    def _hang_up(self) -> None:
+        with contextlib.suppress(OSError):
+            self._channel.shutdown(socket.SHUT_RDWR)  # a fork of the caller may hold either end too
 
 
 def _find(cache: Cache, gpu: str, request: Request) -> tuple[Path | None, Usage]:

@@ -38,7 +38,7 @@ class WorkerHandle:
 
     def send(self, message: bytes) -> None:
         try:
-            self._channel.sendall(framing.frame(message))
+            self._channel.sendall(framing.frame(message), socket.MSG_NOSIGNAL)
         except OSError:
             self._hang_up()  # so that `receive` reports it
 

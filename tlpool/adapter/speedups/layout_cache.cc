@@ -72,6 +72,15 @@ uint32_t buckets[kBuckets];
 thread_local bool is_on;  // in the one thread that lowers
 Word (*structural_hash)(const Any&, bool, bool);
 bool (*structural_equal)(const Any&, const Any&, bool, bool);
+int (*call_function)(void* function, const Any* arguments, int count, void* result);
+void* arithmetic_check;
+
+// Whether equal structure means equal meaning for this layout. See layout_cache.py.
+bool is_arithmetic(Object* layout) {
+  Any argument(layout);
+  Word answer[2]{};  // an Any that holds a bool
+  return !call_function(arithmetic_check, &argument, 1, answer) && answer[1];
+}
 
 Known* find(Key key, Object* layout, bool by_structure) {
   for (uint32_t at = buckets[key.hash % kBuckets]; at; at = known[at - 1].next) {
@@ -90,7 +99,7 @@ void keep(Key key, Object* layout, Object* value, int level) {
 }
 
 // An inverse has variables of its own, and of an injectivity check only the errors are read. So those serve
-// every layout of the same structure. The others may name the layout's variables, and serve only that object.
+// every layout of the same arithmetic. The others may name the layout's variables, and serve only that object.
 template <int index, class Returned, bool takes_flag, bool by_structure>
 struct Remembered {
   static inline Method<Returned> stock;
@@ -103,7 +112,7 @@ struct Remembered {
     Known* found = nullptr;
     if (by_structure) by_hash.hash = structural_hash(layout, false, false), found = find(by_hash, layout, true);
     Returned result = found ? Returned{held(found->value), found->level} : stock(self, flag);
-    if (by_structure && !found) keep(by_hash, layout, result.value.object, result.level);
+    if (by_structure && !found && is_arithmetic(layout)) keep(by_hash, layout, result.value.object, result.level);
     keep(by_address, layout, result.value.object, result.level);
     return result;
   }
@@ -120,11 +129,13 @@ void hook(void* library, const char* symbol) {
 
 }  // namespace
 
-extern "C" void install_layout_cache(void* library) {
+extern "C" void install_layout_cache(void* library, void* check) {
+  arithmetic_check = check;
+  call_function = (decltype(call_function))dlsym(library, "TVMFFIFunctionCall");
   structural_hash = (decltype(structural_hash))dlsym(library, "_ZN3tvm3ffi14StructuralHash4HashERKNS0_3AnyEbb");
   structural_equal =
       (decltype(structural_equal))dlsym(library, "_ZN3tvm3ffi15StructuralEqual5EqualERKNS0_3AnyES4_bb");
-  if (!structural_hash || !structural_equal) return;
+  if (!structural_hash || !structural_equal || !call_function) return;
   hook<Remembered<0, Pair, true, true>>(library, "_ZNK3tvm2tl12FragmentNode16InverseWithLevelEb");
   hook<Remembered<1, Single, true, true>>(library, "_ZNK3tvm2tl12FragmentNode15DetectInjectiveEb");
   hook<Remembered<2, Single, true, true>>(library, "_ZNK3tvm2tl10LayoutNode15DetectInjectiveEb");

@@ -6,6 +6,7 @@
 // that were answered, since what Z3 can prove within its steps depends on what it has seen.
 
 #include <signal.h>
+#include <sys/syscall.h>
 
 #include <utility>
 
@@ -207,9 +208,13 @@ void* entrance_of(int index, std::integer_sequence<int, indices...>) {
   return all[index];
 }
 
-thread_local Context* newest;
+Context* newest;  // of the main thread, which is the one that forks
 
-Context* open_context() { return newest = new Context; }
+Context* open_context() {
+  Context* context = new Context;
+  if (syscall(SYS_gettid) == getpid()) __atomic_store_n(&newest, context, __ATOMIC_RELAXED);
+  return context;
+}
 
 void close_context(Context* context) {
   if (context->mark != Context::kMark) return void(delete_context(Word(context), 0, 0, 0, 0, 0, 0, 0));
@@ -217,7 +222,8 @@ void close_context(Context* context) {
     context->play(true);
     delete_context(context->real, 0, 0, 0, 0, 0, 0, 0);
   }
-  if (newest == context) newest = nullptr;
+  Context* expected = context;
+  __atomic_compare_exchange_n(&newest, &expected, nullptr, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
   delete context;
 }
 
