@@ -30,7 +30,8 @@ def test_remembered_layouts_give_the_same_source_and_the_same_errors(tmp_path, v
         def outcomes():
             with tilelang.tvm.target.Target({{"kind": "cuda", "arch": "sm_80"}}) as target:
                 function = kernels["rms_norm"].get_tir(T.dynamic("m"), 512, 2)
-                found = [tilelang.lower(each, target).kernel_source for each in (function, two_buffers_of_one_shape)]
+                both = function, two_buffers_of_one_shape
+                found = [tilelang.lower(each, target).kernel_source for each in both]
             for rows in (8, 8, 16, 32, T.dynamic("n"), T.dynamic("m")):
                 for thread in (lambda i, j: i * 4 + j, lambda i, j: j * 16 + i, lambda i, j: i + j):
                     layout = T.Fragment((rows, 4), None, thread, forward_index_fn=lambda i, j: i * 0)
