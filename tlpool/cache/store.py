@@ -229,17 +229,22 @@ class Cache:
 
     def _fill(self, staged: Path, entry: Entry) -> None:
         shared = self.is_shared()
-        for name, data in entry.files.items():
-            mode = 0o777 if name.endswith(".so") else 0o666
-            with open(os.open(staged / name, os.O_WRONLY | os.O_CREAT, mode), "wb") as file:
+        with contextlib.ExitStack() as held:
+            written = []
+            for name, data in entry.files.items():
+                mode = 0o777 if name.endswith(".so") else 0o666
+                file = held.enter_context(open(os.open(staged / name, os.O_WRONLY | os.O_CREAT, mode), "wb"))
                 file.write(data)
                 file.flush()
                 if shared:
                     os.fchmod(file.fileno(), mode & 0o755)
-                # Otherwise a crash could keep the rename and lose the data.
+                # This starts the writing, so that one commit of the journal serves all the files.
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+                written.append(file)
+            if shared:
+                staged.chmod(0o2755)
+            for file in written:  # otherwise a crash could keep the rename and lose the data
                 os.fsync(file.fileno())
-        if shared:
-            staged.chmod(0o2755)
         _sync_folder(staged)
 
     def move_aside(self, folder: Path) -> None:

@@ -32,8 +32,8 @@ from tlpool.fleet import interface
 from tlpool.fleet.interface import Fleet, FleetEvent, WorkerOffer
 from tlpool.results import Result, Status
 
-READERS = 4
-PUBLISHERS = 16
+READERS = 8
+PUBLISHERS = 24
 MAX_UNPUBLISHED = 256  # with this many builds in memory, workers wait for the cache
 SPARE_CODE = 8  # versions of the user's files that a worker keeps when no job needs them
 _BURST = 256  # events handled between two rounds of decisions
