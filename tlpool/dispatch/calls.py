@@ -11,6 +11,7 @@ from msgspec import structs
 
 from tlpool.adapter import callbacks, context, environment
 from tlpool.adapter.user_code import module_state, pickling
+from tlpool.cache.remote import settings
 from tlpool.core import user_files
 from tlpool.core.gpus import Profile, resolve
 from tlpool.core.messages import Call, Code, Global, JobEnvironment, Origin
@@ -38,6 +39,8 @@ class Packer:
         cache_dir: str | None = None,
     ) -> None:
         then, now = environment.portable(started_with), environment.portable(os.environ)
+        if snapshots is not None:  # a node has credentials of its own
+            then, now = settings.without_credentials(then), settings.without_credentials(now)
         env = {name: value for name, value in now.items() if then.get(name) != value}
         env |= environment.forwarded() | ({environment.CACHE_DIR: cache_dir} if cache_dir else {})
         unset = sorted(then.keys() - now.keys())

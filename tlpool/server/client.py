@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import os
 import pickle
 import queue
 import signal
@@ -63,7 +64,8 @@ class ServerDispatcher:
         limits.settings()  # these refuse a bad variable here, and not in the server
         limits.idle_seconds()
         wanted = identity.current(address)
-        self.env, self.ships_code = wanted.env, bool(address)
+        # Jobs carry whatever differs from `env`. The server's own worker needs it all, and a node must not.
+        self.env, self.ships_code = dict(os.environ) if address else wanted.env, bool(address)
         self._variables = {} if address else identity.job_variables()
         self._outbox: queue.SimpleQueue[protocol.FromClient | None] = queue.SimpleQueue()
         self._make_own = make_own

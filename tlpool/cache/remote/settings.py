@@ -4,6 +4,7 @@ import hmac
 import importlib.util
 import os
 import re
+from collections.abc import Mapping
 from urllib.parse import unquote, urlsplit
 
 import msgspec
@@ -27,6 +28,7 @@ _VARIABLES = {
 _FILES = re.compile(r"\w+_FILE|GOOGLE_(APPLICATION_CREDENTIALS|SERVICE_ACCOUNT(_PATH)?)")
 _IN_REQUESTS = re.compile(r"AWS_(ACCESS_KEY_ID|(SESSION_)?TOKEN|(DEFAULT_)?REGION)|GOOGLE_BEARER_TOKEN")
 _SECRETS = re.compile(r"(?i)\w*(KEY|TOKEN|SECRET|PROXY|URI)\w*")
+_CREDENTIALS = re.compile(r"(AWS|GOOGLE)_\w*(KEY|TOKEN|CREDENTIALS|SERVICE_ACCOUNT)\w*")
 _KINDS = "Give s3://BUCKET/PREFIX, gs://BUCKET/PREFIX, https://HOST/PATH or a folder."
 
 
@@ -99,6 +101,11 @@ def export(url: str | None, read_only: bool) -> None:
         os.environ[URL] = found.url
     else:
         os.environ.pop(URL, None)
+
+
+def without_credentials(env: Mapping[str, str]) -> dict[str, str]:
+    """Without those of any kind of bucket, whether or not this process has a remote."""
+    return {name: value for name, value in env.items() if not _CREDENTIALS.fullmatch(name)}
 
 
 def _checked(text: str) -> str:
