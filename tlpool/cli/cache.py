@@ -162,11 +162,12 @@ def pack(
     named = check.Sources(sources or (), gpu or (), address, workers, timeout)
     bundle.check_destination(file)
     cache, items, complete = scan(cache_dir)
-    items, absent = cache_admin.belonging(cache, items, named)
+    items, asked = cache_admin.belonging(cache, items, named)
     moved = packing.pack(cache, items, file)
     say(f"Packed {tally(moved.counts)} into {file} ({units.size(file.stat().st_size)}).")
     say(*(f"{cache_admin.describe(needs)}." for needs in moved.needs))
-    exit_with(absent + moved.left_out + ["Whatever is in the folders that cannot be read."] * (not complete))
+    unread = ["Whatever is in the folders that cannot be read."] * (not complete)
+    exit_with(asked.failed + asked.missing + moved.left_out + unread)
 
 
 @app.command(epilog="Example: tlpool cache unpack kernels.tlpack --cache-dir /opt/cache")

@@ -52,10 +52,11 @@ def push(
     named = check.Sources(sources or (), gpu or (), address, workers, timeout)
     with _opened(remote, writes=True) as store:
         cache, items, complete = scan(cache_dir)
-        items, absent = cache_admin.belonging(cache, items, named)
-        moved = transfer.push(cache, items, store)
+        items, asked = cache_admin.belonging(cache, items, named)
+        moved = transfer.push(cache, items, store, asked.stale)
     _say_moved(moved, f"Pushed {tally(moved.counts)} to {store.settings}.")
-    exit_with(absent + moved.left_out + ["Whatever is in the folders that cannot be read."] * (not complete))
+    unread = ["Whatever is in the folders that cannot be read."] * (not complete)
+    exit_with(asked.failed + asked.missing + moved.left_out + unread)
 
 
 def pull(

@@ -28,6 +28,7 @@ class SourceKeys:
     keys: set[str] = field(default_factory=set)
     missing: list[str] = field(default_factory=list)  # kernels that the cache lacks
     failed: list[str] = field(default_factory=list)  # jobs whose kernels are not known
+    stale: set[str] = field(default_factory=set)  # the keys whose entries are of another build context
 
 
 @dataclass
@@ -53,6 +54,8 @@ def wanted(cache: Cache, items: Sequence[Item], sources: check.Sources) -> Sourc
             continue
         keys = {each.key, *aliases.get(each.key, ()), *each.finding.keys}
         found.keys |= keys
+        if each.finding.status == "stale":
+            found.stale |= keys
         if held.isdisjoint(keys) and each.finding.status != "unbuildable":
             found.missing.append(f"{label} is not in the cache.")
     if held.isdisjoint(found.keys):
@@ -65,15 +68,15 @@ def wanted(cache: Cache, items: Sequence[Item], sources: check.Sources) -> Sourc
     return found
 
 
-def belonging(cache: Cache, items: Sequence[Item], sources: check.Sources) -> tuple[list[Item], list[str]]:
-    """The items that go with the sources, or all if there are none; and what the sources lack."""
+def belonging(cache: Cache, items: Sequence[Item], sources: check.Sources) -> tuple[list[Item], SourceKeys]:
+    """The items that go with the sources, or all if there are none; and what the sources ask for."""
     if not sources.paths:
-        return list(items), []
+        return list(items), SourceKeys()
     found = wanted(cache, items, sources)
     # A hit never reads a device binary, and they would double the size.
     items = [item for item in items if item.kind is not ItemKind.BINARY]
     theirs = related.split(cache, items, found.keys).theirs
-    return [item for item in items if item in theirs], found.failed + found.missing
+    return [item for item in items if item in theirs], found
 
 
 def requests(sources: check.Sources) -> SourceRequests:

@@ -9,7 +9,9 @@ from pathlib import Path
 
 from tlpool.adapter import environment
 from tlpool.adapter.user_code.tracebacks import explain
+from tlpool.cache import notes
 from tlpool.cache.remote import settings
+from tlpool.cache.store import Cache
 from tlpool.core import build_context
 from tlpool.core.recording import RecordedKernel
 from tlpool.core.request import Request
@@ -56,6 +58,8 @@ class LivePolicy:
         except Exception as error:  # the program must not suffer for it
             interruptions.pass_on(error)
             _left_to_program.add(place)
+            if not found:
+                _note_context(make)
             self.fall_back(_as_fallback(error, found), began)
         if overrun := _overruns.get((place, self._options.timeout)):
             raise TimeoutError(overrun)
@@ -122,6 +126,17 @@ def _as_fallback(error: Exception, stale: Path | None) -> Fallback:
     return error
 
 
+def _note_context(make: Callable[[], RecordedKernel]) -> None:
+    """TileLang's entry will have no record of it, and `cache push` must not take that for a plain one."""
+    try:
+        if not (kernel := make()).request.context.is_plain:
+            cache = Cache(environment.cache_roots())
+            cache.open()
+            notes.write(cache, notes.Note(notes.FORMAT_VERSION, kernel.gpu.name, kernel.request))
+    except Exception as error:
+        interruptions.pass_on(error)
+
+
 def _is_stale(entry: Path, make: Callable[[], RecordedKernel]) -> bool:
     """Making a request takes as long as loading the kernel, so it is done only for one with headers."""
     try:
@@ -144,7 +159,6 @@ def _pull(kernel: RecordedKernel, roots: Sequence[Path], warn: Callable[[str], N
     """In the program itself, for a kernel that the server is not asked for."""
     if (wanted := settings.current()) is None:
         return False
-    from tlpool.cache.store import Cache
     from tlpool.dispatch.remote_access import shared
 
     cache = Cache(roots)

@@ -17,11 +17,13 @@ import pytest
 from tests.support import caches, commands
 from tests.support import s3 as servers
 from tlpool import SetupError
-from tlpool.adapter import toolchain
+from tlpool.adapter import environment, toolchain
 from tlpool.cache import entries, inspection
 from tlpool.core import recording
 from tlpool.core.build_context import BuildContext
 from tlpool.core.messages import Entry
+from tlpool.intercept import live
+from tlpool.process.session import Live
 
 SHARED = [caches.kernel("a"), caches.note("a"), caches.tuned("a", marked=True), caches.kernel("b")]
 RECORDED = recording.read(caches.RECORDING)[0]
@@ -168,6 +170,36 @@ def test_a_tuning_result_of_another_header_is_left(run, push, folder, cache, tmp
     push([caches.kernel("a")])
     assert "built in another context" in run("pull", "--cache-dir", cache)
     assert not list(cache.glob("*/*/autotuner/*"))
+
+
+def test_a_result_of_tilelangs_own_tuner_gets_its_winners_context(run, push, folder, cache, tmp_path):
+    (header := tmp_path / "a.h").write_bytes(b"1")
+    push([built_with("a", BuildContext({str(header): hashlib.sha256(b"1").hexdigest()})), caches.tuned("a")])
+    header.write_bytes(b"2")
+    assert "Added nothing" in run("pull", "--cache-dir", cache)
+    header.write_bytes(b"1")
+    assert "Added 1 kernel, 1 tuning result" in run("pull", "--cache-dir", cache)
+
+
+def test_what_a_program_compiled_under_a_callback_is_not_pushed_as_plain(
+    run, folder, cache, tmp_path, monkeypatch, server
+):
+    (kernel,) = recording.read(recorded(tmp_path / "app.tlrec", "a"))
+    context = BuildContext(callbacks={"stamp": "1"})
+    request = msgspec.structs.replace(kernel.request, callbacks=("stamp",), context=context)
+    monkeypatch.setattr(environment, "cache_roots", lambda: (cache,))
+    policy = live.LivePolicy(Live(), print, print)
+    policy.provide([request.entry], lambda: msgspec.structs.replace(kernel, request=request))
+    caches.fill(cache, [caches.kernel("a"), caches.tuned("a"), caches.kernel("b")])  # as TileLang then would
+    printed = run("push", "--cache-dir", cache, status=1)
+    assert "Pushed 1 kernel to" in printed and "has no record of" in printed and "is not known" in printed
+    assert objects_in(folder) == objects_in(folder, "b")
+
+
+def test_what_a_source_finds_stale_is_not_pushed_as_plain(push, folder, tmp_path):
+    source = recorded(tmp_path / "app.tlrec", "a", env={"NVCC_APPEND_FLAGS": "--use_fast_math"})
+    assert "has no record of" in push([caches.kernel("a")], source, status=1)
+    assert not objects_in(folder)
 
 
 def test_damage_is_named_and_mended_by_a_push_or_removed_by_a_repair(run, push, folder, cache):

@@ -9,7 +9,7 @@ import pytest
 from tests.support import caches
 from tests.support import s3 as servers
 from tlpool.cache import entries, inspection
-from tlpool.cache.remote import settings
+from tlpool.cache.remote import runtimes, settings
 from tlpool.cache.remote.tier import Remote
 from tlpool.cache.store import Cache
 from tlpool.core import gpus, retry
@@ -80,6 +80,14 @@ def test_a_remote_that_is_down_is_left_alone_and_then_tried_again(url, proxy, ca
     assert "PUT" not in dict(proxy.seen)
     monkeypatch.setattr(retry, "REMOTE_REST_SECONDS", 0)
     assert machine.pull() == 3
+
+
+def test_a_miss_ends_with_the_request_that_passes_the_limit(s3, proxy, cache, monkeypatch):
+    monkeypatch.setattr(runtimes, "names_here", lambda: [f"runtime{number}" for number in range(4)])
+    proxy.delay = 0.3
+    machine = Machine(cache, s3.url(), seconds=0.5)
+    assert machine.pull() == 0 and "took over" in machine.warnings.pop()
+    assert len(proxy.seen) <= 2 * len(REQUESTS)
 
 
 def test_a_passing_fault_is_tried_again_in_silence(s3, proxy, cache, tmp_path):

@@ -1,13 +1,14 @@
 """Entries in a remote. Whatever comes out is whole, signed if it must be, and loads on this machine."""
 
 import contextlib
+import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from tlpool.cache import entries, inspection, notes
 from tlpool.cache.admin import inventory
 from tlpool.cache.remote import names, objects, runtimes
-from tlpool.cache.remote.bucket import Bucket
+from tlpool.cache.remote.bucket import Bucket, RemoteError
 from tlpool.cache.remote.names import ObjectName
 from tlpool.cache.remote.objects import ObjectDamaged, ObjectRefused, ObjectUnsigned, Packed
 from tlpool.cache.remote.settings import RemoteSettings
@@ -43,14 +44,17 @@ class RemoteStore:
     def find(self, request: Request) -> Packed | None:
         """Raises ObjectRefused if there is only an object that cannot be used."""
         refusal, variant = None, names.variant_for(request.context)
-        for runtime in runtimes.names_here():
+        places = runtimes.names_here()
+        deadline = time.monotonic() + self.settings.seconds
+        for runtime in places:
             try:
                 packed = self.read(ObjectName(request.entry, variant, runtime))
             except ObjectRefused as error:
-                refusal = error
-                continue
+                packed, refusal = None, error
             if packed and not runtimes.lacking(packed.entry):
                 return packed
+            if time.monotonic() > deadline:  # a miss takes several requests
+                raise RemoteError(self.bucket.too_slow())
         if refusal:
             raise refusal
         return None

@@ -91,13 +91,9 @@ class Remote:
         return False
 
     def _find(self, request: Request, warn: Warn) -> Packed | None:
-        began, found = time.monotonic(), None
         if not self._reading.recent(retry.REMOTE_REST_SECONDS):
             try:
-                found = self._store.find(request)
-                if time.monotonic() - began > self.settings.seconds:  # a miss takes several requests
-                    raise RemoteError(self._store.bucket.too_slow())
-                return found
+                return self._store.find(request)
             except ObjectRefused as error:
                 warn(self._refusal(error))
                 return None
@@ -106,7 +102,7 @@ class Remote:
                     f"The remote {self.settings} cannot be read: {error}. Kernels are built without it."
                 )
         warn(self._reading.recent() or "")
-        return found
+        return None
 
     def _refusal(self, error: ObjectRefused) -> str:
         """It names no object, so that many make one warning."""

@@ -5,7 +5,7 @@ import functools
 import itertools
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from typing import NamedTuple, TypeVar
 
 from msgspec.structs import replace
@@ -19,7 +19,7 @@ from tlpool.cache.remote.objects import ObjectRefused, Packed
 from tlpool.cache.remote.settings import THREADS
 from tlpool.cache.remote.store import RemoteStore, Stored
 from tlpool.cache.store import Cache, CacheError
-from tlpool.core import gpus
+from tlpool.core import build_context, gpus
 from tlpool.core.build_context import BuildContext
 from tlpool.core.gpus import Profile
 from tlpool.core.messages import Entry
@@ -40,12 +40,37 @@ class _Unsuitable(Exception):
     """What the remote has is whole, and is not for this machine. Says why, as a clause."""
 
 
-def push(cache: Cache, items: Sequence[Item], remote: RemoteStore) -> Transfer:
-    def add(path: str) -> bool:
-        return remote.add(store.from_cache(cache, path), may_be_there=True)
+def push(cache: Cache, items: Sequence[Item], remote: RemoteStore, stale: Set[str]) -> Transfer:
+    """An entry with no record of its context goes up as a plain one, so not if anything says otherwise.
+
+    `stale` are the keys that a source asks for in another context than their entries'.
+    """
+    contexts: dict[str, set[bytes | None]] = {}  # the kernels' files, by source mark. None if not known
+
+    def add_kernel(path: str) -> bool:
+        entry, note = packed = store.from_cache(cache, path)
+        is_doubted = path.rpartition("/")[2] in stale or bool(note and not note.request.context.is_plain)
+        context = entry.files.get(build_context.FILE, None if is_doubted else b"")
+        contexts.setdefault(names.source_mark(entry), set()).add(context)
+        if context is None:
+            raise CacheError(
+                f"{path}: it was asked for with a header, callback or variable that it has no record of. "
+                "`tlpool warm` rebuilds it."
+            )
+        return remote.add(packed, may_be_there=True)
+
+    def add_tuning_result(path: str) -> bool:
+        entry = store.from_cache(cache, path).entry
+        if build_context.FILE not in entry.files and not inspection.tuned_by_tlpool(entry):
+            # TileLang's own tuner copies its winner without the context, and does not name it.
+            context, *others = contexts.get(names.source_mark(entry), {b""})
+            if others or context is None:
+                raise CacheError(f"{path}: the build context of its winner is not known.")
+            entry = Entry(path, {**entry.files, build_context.FILE: context}) if context else entry
+        return remote.add(Packed(entry), may_be_there=True)
 
     moved = Transfer()
-    for kind in names.KINDS:
+    for kind, add in ((ItemKind.KERNEL, add_kernel), (ItemKind.TUNED, add_tuning_result)):
         _move_all(kind, add, {item.path: item.path for item in items if item.kind is kind}, moved)
     return moved
 
@@ -151,11 +176,12 @@ class Pull:
         """The newest. TileLang's key does not tell one card from another, so a cache can hold only one's."""
         if self._cache.find(copies[0].name.path):
             return False
-        usable = list(self._usable(sorted(copies, key=lambda each: -each.written), self._tuning_objection))
-        marks = (inspection.tuned_by_tlpool(each.entry) for each in usable)
+        usable = self._usable(sorted(copies, key=lambda each: -each.written), self._tuning_objection)
+        newest = next(usable)
+        marks = (inspection.tuned_by_tlpool(each.entry) for each in itertools.chain([newest], usable))
         if len(models := {mark.model for mark in marks if mark}) > 1:
             raise _Unsuitable(f"it was tuned on {' and on '.join(sorted(models))}. Choose with -g")
-        self._publish(usable[0])
+        self._publish(newest)
         return True
 
     def _tuning_objection(self, entry: Entry) -> str | None:
