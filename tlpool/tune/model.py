@@ -29,8 +29,6 @@ _FACT_SCALE = 2.0
 _SHAPE_SCALE = 4.0  # doublings
 _NOISE = 0.01  # as a share of the speeds' variance
 _PRIOR_SPREAD = 1.0
-_NU = 2.5
-_POWER = 1.0
 
 _REFIT_GROWTH = 1.4
 _OWN_POINTS = 200
@@ -97,7 +95,7 @@ class Model:
             kept = _thinned(len(ranked), _EARLIER_POINTS // place if place else _OWN_POINTS)
             points += [ranked[at] for at in kept]
             distances += [max(case.distance, 0.5) if place else 0.0] * len(kept)
-            speeds += [(latencies[0] / latencies[at]) ** _POWER for at in kept]
+            speeds += [latencies[0] / latencies[at] for at in kept]
         return points, np.array(distances), np.array(speeds)
 
     def _foresee(self, evidence: Sequence[Evidence], parameters: Array) -> tuple[Array, Array]:
@@ -125,7 +123,7 @@ class Model:
         """Length scales take most of the time, so they are fitted again only when the trials have grown."""
         if trials > self._fitted_at * _REFIT_GROWTH:
             scales = [_PARAMETER_SCALE] * parameters + [_FACT_SCALE] * len(FACTS) + [_SHAPE_SCALE]
-            prior = ConstantKernel(1.5) * Matern(scales, nu=_NU) + WhiteKernel(_NOISE, (1e-4, 1))
+            prior = ConstantKernel(1.5) * Matern(scales, nu=2.5) + WhiteKernel(_NOISE, (1e-4, 1))
             some = _thinned(len(speeds), _FITTED_POINTS)
             process = GaussianProcessRegressor(
                 self._kernel or prior, optimizer=_most_likely(prior.theta), normalize_y=True, alpha=1e-8
