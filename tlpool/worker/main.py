@@ -36,6 +36,7 @@ class Worker:
         self._running: dict[int, asyncio.Task[None]] = {}
         self._self_test_ids = itertools.count(1 << 62)
         self._trying = asyncio.Lock()
+        self._has_elaborated = False  # until then, a job's error may be this machine's
         self._next_self_test: asyncio.Task[bool] | None = None
 
     def take(self, command: messages.Command) -> None:
@@ -94,12 +95,20 @@ class Worker:
                 self._keep(event)
             elif isinstance(event, Built) and isinstance(command, Build) and command.upload and event.entries:
                 event = await uploads.upload(command, event)
-            # A node that cannot build fails fastest, and so would drain the queue.
-            doubtful = _error(event) and not (isinstance(event, Elaborated) and self._disk.look())
-            if not doubtful or await self._is_sound():
+            if await self._can_tell(event):
                 self._tell(event)
         except Exception:
-            self._tell(Lost(command.id, f"the worker hit a bug in tlpool:\n{traceback.format_exc()}"))
+            lost = Lost(command.id, f"the worker hit a bug in tlpool:\n{traceback.format_exc()}")
+            if await self._can_tell(lost):
+                self._tell(lost)
+
+    async def _can_tell(self, event: Elaborated | Built | Lost) -> bool:
+        """A node that cannot build fails fastest, and so would drain the queue."""
+        if not _error(event) or (
+            isinstance(event, Elaborated) and self._has_elaborated and self._disk.look()
+        ):
+            return True
+        return await self._is_sound()
 
     async def _with_disk_space(
         self, command: Elaborate | Build, reuse: bool = True
@@ -136,7 +145,9 @@ class Worker:
     async def _attempt(self, command: Elaborate | Build, reuse: bool) -> Elaborated | Built | Lost:
         try:
             if isinstance(command, Elaborate):
-                return await self._tasks.elaborate(command)
+                elaborated = await self._tasks.elaborate(command)
+                self._has_elaborated |= not elaborated.outcome.error
+                return elaborated
             built = await self._tasks.build(command, reuse)
         except (retry.RetryableError, OSError) as error:
             return Lost(command.id, str(error))
@@ -173,7 +184,10 @@ class Worker:
         async with self._trying:
             self._next_self_test = None
             for _ in range(retry.ATTEMPTS):
-                event = await self._build_self_test(call)
+                try:
+                    event = await self._build_self_test(call)
+                except Exception as bug:
+                    event = Lost(0, repr(bug))
                 if not isinstance(event, Lost):
                     break
             if error := _error(event):
