@@ -54,6 +54,14 @@ def shortfall(
     return dict(+wanted)
 
 
+def misread(node: Node) -> str:
+    return (
+        f"Node {node.name} joined while tlpool was asking for nodes, but this pool cannot use its type, "
+        f"{node.label}. A long queue now asks for no more. If the autoscaler started that node for tlpool, "
+        "give its group the label ray.io/accelerator-type in the cluster's configuration."
+    )
+
+
 def _cores(backlogs: Sequence[Backlog]) -> int:
     return sum({node: cores for backlog in backlogs for node, cores in backlog.cores.items()}.values())
 

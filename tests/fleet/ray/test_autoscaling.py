@@ -1,5 +1,7 @@
 """The demand that tlpool publishes, as Ray's autoscaler reads it. Only its planning is run."""
 
+import time
+
 import pytest
 
 import tlpool
@@ -61,8 +63,28 @@ def test_wait_gets_a_node_with_no_gpu_if_one_will_do(cluster, cache, tmp_path):
         processes.until(lambda: asked(cluster) == 0)
 
 
+def test_a_type_that_waits_for_its_turn_under_the_cap_keeps_one_node(cluster, cache, tmp_path, monkeypatch):
+    monkeypatch.setattr("tlpool.fleet.ray.fleet.RETIRE_SECONDS", 0.5)
+    added = [cluster.add("L4"), cluster.add("A100")]
+    try:
+        with tlpool.Pool(["L4", "A100"], cache, cluster.address, workers=1) as pool:
+            job = tlpool.Job(f"{stock.KERNELS}/hostile.py:waits_for", (str(tmp_path / "on"), "never", 1))
+            for gpu in ("L4", "A100"):
+                pool.submit(job, gpu=gpu)
+            nodes = tlpool.pool.executor_of(pool).dispatcher.fleet
+            processes.until(lambda: len(nodes._eligibility.facts) == 3 and len(nodes._workers) == 2)
+            before = dict(nodes._workers)
+            time.sleep(2)
+            after = dict(nodes._workers)
+            pool.close(cancel=True)
+        assert before == after and {node.label for node in after} == {"L4", "A100"}
+    finally:
+        for node in added:
+            cluster.remove(node)
+
+
 def test_a_long_queue_asks_up_to_the_limit_and_nodes_beyond_it_are_given_back(
-    cluster, cache, tmp_path, monkeypatch
+    cluster, cache, tmp_path, monkeypatch, caplog
 ):
     from ray.core.generated.autoscaler_pb2 import NodeStatus
 
@@ -91,6 +113,12 @@ def test_a_long_queue_asks_up_to_the_limit_and_nodes_beyond_it_are_given_back(
 
         nodes._cores = 12
         processes.until(lambda: asked(cluster) == 10 and spare.id not in idle())
+        mistaken = cluster.add("A100")  # as from a group whose label the autoscaler does not know
+        processes.until(lambda: asked(cluster) == 0)
+        assert f"Node {mistaken.id[:8]}" in caplog.text
+
+        nodes._is_misread = False
+        processes.until(lambda: asked(cluster) == 10)
         cluster.add(env={"CUDA_HOME": str(tmp_path)})  # it has no nvcc, and nor would the next
         processes.until(lambda: asked(cluster) == 0)
         pool.close(cancel=True)

@@ -3,6 +3,7 @@
 import os
 import shutil
 import struct
+import time
 from pathlib import Path
 
 import pytest
@@ -36,6 +37,12 @@ def test_pruned_entries_cost_no_later_job_and_a_new_node_gets_those_that_remain(
             with monkeypatch.context() as patch:
                 patch.setattr(fleet, "RETIRE_SECONDS", 0)
                 processes.until(lambda: len(nodes._nodes) == 2 and not nodes._workers)
+            # A node that takes long to catch up is not idle meanwhile.
+            replicate = fleet.NodeWorker.replicate
+            monkeypatch.setattr(
+                fleet.NodeWorker, "replicate", lambda *args: (time.sleep(2), replicate(*args))
+            )
+            monkeypatch.setattr(fleet, "RETIRE_SECONDS", 1)
             result = pool.submit(lazy(3)).result()
             assert result.ok, result.error
         assert keys_on(first) == {result.artifacts[0].key}

@@ -49,8 +49,8 @@ class ClusterFleet:
             self._first_nodes = set(cluster.nodes())
             self._reservations = ReservationsOnHead() if cluster.is_client() else Reservations()
             held.callback(self._reservations.close)
+            self._eligibility = Eligibility(policy, facts.result(), log.warning)
             self._held = held.pop_all()
-        self._eligibility = Eligibility(policy, facts.result(), log.warning)
         self._lock = threading.RLock()
         self._changed = threading.Event()
         self._closed = False
@@ -63,6 +63,8 @@ class ClusterFleet:
         self._false_starts: Counter[placement.Node] = Counter()
         self._unserved: dict[str, float] = {}  # since when
         self._futile: set[str] = set()  # the GPU types for which a new node was left out
+        self._more: Mapping[scaling.NodeKind, int] = {}  # the cores that an autoscaler is asked for
+        self._is_misread = False  # the autoscaler seems to meet that demand with nodes of no use
         self._replicas: dict[str, dict[str, None]] = {}  # by GPU type, for the nodes that join later
         self._caught_up: set[tuple[placement.Node, str]] = set()
         threading.Thread(target=self._manage, name="tlpool-cluster", daemon=True).start()
@@ -113,7 +115,7 @@ class ClusterFleet:
                 if self._closed or node not in self._nodes or node in self._eligibility.dropped:
                     return
                 worker = self._worker(node)
-                worker.used_at = time.monotonic()
+                worker.replications += 1
                 earlier = [] if (node, gpu) in self._caught_up else list(self._replicas[gpu])
             try:
                 worker.replicate(self._cache, paths, earlier)
@@ -121,7 +123,11 @@ class ClusterFleet:
                 return
             except WorkerGone as gone:
                 worker.ended = worker.ended or str(gone)
-                time.sleep(NODES_SECONDS + TICK_SECONDS)
+            finally:
+                with self._lock:
+                    worker.replications -= 1
+                    worker.used_at = time.monotonic()
+            time.sleep(NODES_SECONDS + TICK_SECONDS)
         raise CacheError(f"node {node.name}: {worker.ended}")
 
     def _manage(self) -> None:
@@ -146,11 +152,16 @@ class ClusterFleet:
     def _tick(self) -> None:
         queued, load, now = self._queued, self._load, time.monotonic()
         if now - self._nodes_at > NODES_SECONDS:
-            self._nodes, self._nodes_at = cluster.nodes(), now
+            before, self._nodes, self._nodes_at = set(self._nodes), cluster.nodes(), now
+            self._watch_arrivals([node for node in self._nodes if node not in before])
         alive = set(self._nodes)
+        # A type whose queue waits for its turn under the cap on cores must still have a node then.
+        serving = [self._serving(profile) for gpu, profile in self._profiles.items() if gpu in queued]
+        kept = {max(workers, key=lambda worker: worker.want) for workers in serving if workers}
         for worker in list(self._workers.values()):
-            is_needed = worker.want or worker.grant.cores or (queued and not worker.facts)
-            self._review(worker, worker.node in alive, busy=bool(load.get(worker.name) or is_needed))
+            has_work = load.get(worker.name) or worker.replications or worker.want or worker.grant.cores
+            is_needed = worker in kept or (queued and not worker.facts)
+            self._review(worker, worker.node in alive, busy=bool(has_work or is_needed))
         backlogs = []
         for gpu, profile in self._profiles.items():
             candidates = self._eligibility.candidates(profile, self._nodes)
@@ -161,12 +172,26 @@ class ClusterFleet:
                     if node not in self._eligibility.facts or (is_short and node.cores):
                         self._worker(node)
             backlogs.append(self._backlog(profile, queued.get(gpu, 0), candidates))
-        more = scaling.shortfall(backlogs, self._nodes, self._policy, self._cores) if queued else {}
-        self._share_cores(queued, load, more)
+        self._more = scaling.shortfall(backlogs, self._nodes, self._policy, self._cores) if queued else {}
+        self._share_cores(queued, load)
+
+    def _watch_arrivals(self, nodes: Sequence[placement.Node]) -> None:
+        """An autoscaler that does not know a group's label would start one such node after another."""
+        if self._is_misread or not any(kind.excludes for kind in self._more):
+            return
+        for node in nodes:
+            if not any(placement.fits(node, profile, self._policy) for profile in self._profiles.values()):
+                self._is_misread = True
+                log.warning(scaling.misread(node))
+                return
+
+    def _serving(self, profile: Profile) -> list[NodeWorker]:
+        able = [worker for worker in self._workers.values() if worker.facts and worker.cores]
+        return [worker for worker in able if self._eligibility.serves(worker.node, profile)]
 
     def _is_short(self, profile: Profile, tasks: int, load: Mapping[str, int]) -> bool:
         """Whether another node could help. Otherwise one that was given back is left alone."""
-        serving = [w for w in self._workers.values() if w.facts and self._eligibility.serves(w.node, profile)]
+        serving = self._serving(profile)
         held = sum(min(worker.want, worker.obtainable()) for worker in self._workers.values())
         if serving and self._cores and held >= self._cores:
             return False
@@ -181,11 +206,9 @@ class ClusterFleet:
             return scaling.Backlog(profile, 0, cores)
         if profile.name in self._unserved:  # without `wait`, its jobs are about to fail
             return scaling.Backlog(profile, 0, cores, is_waiting=bool(self._wait))
-        return scaling.Backlog(profile, tasks, cores)
+        return scaling.Backlog(profile, 0 if self._is_misread else tasks, cores)
 
-    def _share_cores(
-        self, queued: Mapping[str, int], load: Mapping[str, int], more: Mapping[scaling.NodeKind, int]
-    ) -> None:
+    def _share_cores(self, queued: Mapping[str, int], load: Mapping[str, int]) -> None:
         # Those at work come first, so that a small demand does not start another worker.
         workers = [worker for worker in self._workers.values() if worker.facts]
         workers.sort(key=lambda worker: (not worker.started, -worker.cores))
@@ -196,7 +219,9 @@ class ClusterFleet:
         ]
         for worker, want in zip(workers, placement.share_cores(nodes, queued, self._cores), strict=True):
             worker.want = want
-        grants = self._reservations.update({m.name: (m.node, m.want) for m in workers}, more, self._nodes)
+        grants = self._reservations.update(
+            {m.name: (m.node, m.want) for m in workers}, self._more, self._nodes
+        )
         for worker, its in zip(workers, types, strict=True):
             worker.grant = grants[worker.name]
             if worker.grant.cores and its and not worker.started:

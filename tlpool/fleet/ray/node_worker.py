@@ -38,6 +38,7 @@ class NodeWorker:
         self.passed = False  # it has built something
         self.ended: str | None = None
         self.broken = False
+        self.replications = 0  # that are under way
         self.used_at = time.monotonic()
         self._emit = emit
         self._changed = changed
