@@ -10,7 +10,7 @@ namespace {
 
 // As much of tvm-ffi's stable ABI as is needed here. Its own headers take seconds to compile.
 struct Object {  // TVMFFIObject
-  Word count;  // of strong references in the lower half, and of weak ones in the upper
+  Word count;    // of strong references in the lower half, and of weak ones in the upper
   int32_t type, padding;
   void (*deleter)(void*, int);
 };
@@ -99,7 +99,8 @@ void keep(Key key, Object* layout, Object* value, int level) {
 }
 
 // An inverse has variables of its own, and of an injectivity check only the errors are read. So those serve
-// every layout of the same arithmetic. The others may name the layout's variables, and serve only that object.
+// every layout of the same arithmetic. The others may name the layout's variables, and serve only that
+// object.
 template <int index, class Returned, bool takes_flag, bool by_structure>
 struct Remembered {
   static inline Method<Returned> stock;
@@ -107,12 +108,15 @@ struct Remembered {
   static Returned call(Layout* self, bool flag) {
     if (!is_on) return stock(self, flag);
     Object* layout = &self->object;
-    Key by_address{(void*)stock, fold(Word(layout), 0x9e3779b97f4a7c15), takes_flag && flag}, by_hash = by_address;
+    Key by_address{(void*)stock, fold(Word(layout), 0x9e3779b97f4a7c15), takes_flag && flag},
+        by_hash = by_address;
     if (Known* found = find(by_address, layout, false)) return {held(found->value), found->level};
     Known* found = nullptr;
-    if (by_structure) by_hash.hash = structural_hash(layout, false, false), found = find(by_hash, layout, true);
+    if (by_structure)
+      by_hash.hash = structural_hash(layout, false, false), found = find(by_hash, layout, true);
     Returned result = found ? Returned{held(found->value), found->level} : stock(self, flag);
-    if (by_structure && !found && is_arithmetic(layout)) keep(by_hash, layout, result.value.object, result.level);
+    if (by_structure && !found && is_arithmetic(layout))
+      keep(by_hash, layout, result.value.object, result.level);
     keep(by_address, layout, result.value.object, result.level);
     return result;
   }
@@ -132,7 +136,8 @@ void hook(void* library, const char* symbol) {
 extern "C" void install_layout_cache(void* library, void* check) {
   arithmetic_check = check;
   call_function = (decltype(call_function))dlsym(library, "TVMFFIFunctionCall");
-  structural_hash = (decltype(structural_hash))dlsym(library, "_ZN3tvm3ffi14StructuralHash4HashERKNS0_3AnyEbb");
+  structural_hash =
+      (decltype(structural_hash))dlsym(library, "_ZN3tvm3ffi14StructuralHash4HashERKNS0_3AnyEbb");
   structural_equal =
       (decltype(structural_equal))dlsym(library, "_ZN3tvm3ffi15StructuralEqual5EqualERKNS0_3AnyES4_bb");
   if (!structural_hash || !structural_equal || !call_function) return;
@@ -144,4 +149,3 @@ extern "C" void install_layout_cache(void* library, void* check) {
 }
 
 extern "C" void start_layout_cache() { is_on = true; }
-

@@ -1,9 +1,9 @@
 // Answers TVM's calls to Z3 without Z3, where the answer is sure to be the same. See z3_cache.py.
 //
-// A context starts as a journal, and its objects as numbers. When a call needs an answer, it may follow from the
-// terms themselves. Otherwise the journal's hash is looked up in a table that all forks share, and then a
-// counterexample is sought. Only if all that fails is a real context given every call in the journal, even those
-// that were answered, since what Z3 can prove within its steps depends on what it has seen.
+// A context starts as a journal, and its objects as numbers. When a call needs an answer, it may follow from
+// the terms themselves. Otherwise the journal's hash is looked up in a table that all forks share, and then a
+// counterexample is sought. Only if all that fails is a real context given every call in the journal, even
+// those that were answered, since what Z3 can prove within its steps depends on what it has seen.
 
 #include <signal.h>
 #include <sys/syscall.h>
@@ -93,8 +93,10 @@ struct Context {
     *journal.grow(1) = made;
     auto object = [&](Word number) {
       *journal.grow(1) = number;
-      // Answers would then depend on the clock. TVM sets the largest, which is none, in each copy of a solver.
-      if (objects[number].names_timeout && (functions[index].call != kSetNumber || uint32_t(values[1]) != ~0u))
+      // Answers would then depend on the clock. TVM sets the largest, which is none, in each copy of a
+      // solver.
+      if (objects[number].names_timeout &&
+          (functions[index].call != kSetNumber || uint32_t(values[1]) != ~0u))
         shares = false;
       term.add(objects.items[number].term.a), term.add(objects.items[number].term.b);
     };
@@ -186,7 +188,8 @@ Word call(Context* context, Word a, Word b, Word c, Word d, Word e, Word f, Word
   if (!shared || !context->shares || !recall(key, &answer.value) ||
       (has_output && !recall(output_key, &answer.output))) {
     // TVM asks only whether it is unsatisfiable, so "satisfiable" also stands for "Z3 would give up".
-    if (context->shares && function.call == kCheckAssuming && context->solvers.is_satisfiable(values)) return 1;
+    if (context->shares && function.call == kCheckAssuming && context->solvers.is_satisfiable(values))
+      return 1;
     answer = context->play();
     if (shared && context->shares) {
       if (has_output) remember(output_key, answer.output);
@@ -245,7 +248,9 @@ void* replacement(const char* name, const char* const* names, int count) {
   return nullptr;
 }
 
-int place_in(const char* text, char letter) { return strchr(text, letter) ? strchr(text, letter) - text : -1; }
+int place_in(const char* text, char letter) {
+  return strchr(text, letter) ? strchr(text, letter) - text : -1;
+}
 
 int place_in(const char* const* names, int count, const char* name) {
   while (--count && strcmp(names[count], name)) continue;
@@ -259,11 +264,15 @@ extern "C" bool install(void* library, const char* const* names, const char* con
   if (count > kMostFunctions) return false;
   for (int index = 0; index < count; index++) {
     const char* signature = strdup(signatures[index]);
-    functions[index] = {(Native)dlsym(library, names[index]), signature[0], signature + 2,
-                        place_in(signature + 2, 'O'), place_in(signature + 2, 'L'),
-                        bool(strstr(names[index], "c_ref")),
-                        Op(strncmp(names[index], "Z3_mk_", 6) ? 0 : place_in(kOpNames, kOps, names[index] + 6)),
-                        Call(place_in(kCallNames, kCalls, names[index] + 3))};
+    functions[index] = {
+        (Native)dlsym(library, names[index]),
+        signature[0],
+        signature + 2,
+        place_in(signature + 2, 'O'),
+        place_in(signature + 2, 'L'),
+        bool(strstr(names[index], "c_ref")),
+        Op(strncmp(names[index], "Z3_mk_", 6) ? 0 : place_in(kOpNames, kOps, names[index] + 6)),
+        Call(place_in(kCallNames, kCalls, names[index] + 3))};
   }
   make_config = (Native)dlsym(library, "Z3_mk_config"),
   delete_config = (Native)dlsym(library, "Z3_del_config");
@@ -283,7 +292,8 @@ extern "C" bool install(void* library, const char* const* names, const char* con
   return table != MAP_FAILED && each_reference(library, can_replace) && each_reference(library, replace);
 }
 
-// Before forking. Up to TileLang 0.1.13 a thread has one context for good, and each child would replay its past.
+// Before forking. Up to TileLang 0.1.13 a thread has one context for good, and each child would replay its
+// past.
 extern "C" void catch_up() {
   if (newest) newest->play();
 }

@@ -1,6 +1,7 @@
 // Z3's terms without Z3: their sorts, and a search for values that satisfy a set of them.
 //
-// A term that is not understood has no value, so the search can fail to find values, but never finds wrong ones.
+// A term that is not understood has no value, so the search can fail to find values, but never finds wrong
+// ones.
 
 #pragma once
 
@@ -13,13 +14,44 @@ using TermId = uint32_t;  // 0 is a term that is not understood
 constexpr Number kLimit = Number(1) << 100;
 
 enum Op : uint8_t {
-  kOther, kConst, kInt, kInt64, kUint64, kNot, kAnd, kOr, kXor, kIte, kEq, kDistinct, kLe, kLt, kGe, kGt,
-  kAdd, kSub, kMul, kDiv, kMod, kMinus, kToBits, kFromBits, kBitAnd, kBitOr, kBitXor, kBitNot, kShl, kAshr, kOps
+  kOther,
+  kConst,
+  kInt,
+  kInt64,
+  kUint64,
+  kNot,
+  kAnd,
+  kOr,
+  kXor,
+  kIte,
+  kEq,
+  kDistinct,
+  kLe,
+  kLt,
+  kGe,
+  kGt,
+  kAdd,
+  kSub,
+  kMul,
+  kDiv,
+  kMod,
+  kMinus,
+  kToBits,
+  kFromBits,
+  kBitAnd,
+  kBitOr,
+  kBitXor,
+  kBitNot,
+  kShl,
+  kAshr,
+  kOps
 };
-const char* const kOpNames[kOps] = {
-    "", "const", "int", "int64", "unsigned_int64", "not", "and", "or", "xor", "ite", "eq", "distinct", "le", "lt",
-    "ge", "gt", "add", "sub", "mul", "div", "mod", "unary_minus", "int2bv", "bv2int", "bvand", "bvor", "bvxor",
-    "bvnot", "bvshl", "bvashr"};  // after Z3_mk_
+const char* const kOpNames[kOps] = {"",     "const",       "int",    "int64",  "unsigned_int64",
+                                    "not",  "and",         "or",     "xor",    "ite",
+                                    "eq",   "distinct",    "le",     "lt",     "ge",
+                                    "gt",   "add",         "sub",    "mul",    "div",
+                                    "mod",  "unary_minus", "int2bv", "bv2int", "bvand",
+                                    "bvor", "bvxor",       "bvnot",  "bvshl",  "bvashr"};  // after Z3_mk_
 
 enum Sort : uint8_t { kNoSort, kBool = 1, kInteger = 2, kBits = 4 };  // as Z3_sort_kind has them
 
@@ -63,17 +95,53 @@ class Terms {
     uint32_t width = all[a].width;
     bool alike = left == right && width == all[b].width;
     switch (op) {
-      case kNot: if (left == kBool) sort = kBool; break;
-      case kAnd: case kOr: case kXor: if (alike && left == kBool) sort = kBool; break;
-      case kEq: case kDistinct: if (alike && left) sort = kBool; break;
-      case kLe: case kLt: case kGe: case kGt: if (alike && left == kInteger) sort = kBool; break;
-      case kAdd: case kSub: case kMul: case kDiv: case kMod: if (alike && left == kInteger) sort = kInteger; break;
-      case kMinus: if (left == kInteger) sort = kInteger; break;
-      case kIte: if (left == kBool && right == all[c].sort && right != kBits) sort = right; break;
-      case kToBits: if (left == kInteger && detail && detail <= 64) sort = kBits, width = detail; break;
-      case kFromBits: if (left == kBits) sort = kInteger, c = detail; break;
-      case kBitNot: if (left == kBits) sort = kBits; break;
-      case kBitAnd: case kBitOr: case kBitXor: case kShl: case kAshr: if (alike && left == kBits) sort = kBits; break;
+      case kNot:
+        if (left == kBool) sort = kBool;
+        break;
+      case kAnd:
+      case kOr:
+      case kXor:
+        if (alike && left == kBool) sort = kBool;
+        break;
+      case kEq:
+      case kDistinct:
+        if (alike && left) sort = kBool;
+        break;
+      case kLe:
+      case kLt:
+      case kGe:
+      case kGt:
+        if (alike && left == kInteger) sort = kBool;
+        break;
+      case kAdd:
+      case kSub:
+      case kMul:
+      case kDiv:
+      case kMod:
+        if (alike && left == kInteger) sort = kInteger;
+        break;
+      case kMinus:
+        if (left == kInteger) sort = kInteger;
+        break;
+      case kIte:
+        if (left == kBool && right == all[c].sort && right != kBits) sort = right;
+        break;
+      case kToBits:
+        if (left == kInteger && detail && detail <= 64) sort = kBits, width = detail;
+        break;
+      case kFromBits:
+        if (left == kBits) sort = kInteger, c = detail;
+        break;
+      case kBitNot:
+        if (left == kBits) sort = kBits;
+        break;
+      case kBitAnd:
+      case kBitOr:
+      case kBitXor:
+      case kShl:
+      case kAshr:
+        if (alike && left == kBits) sort = kBits;
+        break;
       default: break;
     }
     return sort ? all.add({op, sort, uint8_t(sort == kBits ? width : 0), false, a, b, c}) : 0;
@@ -142,7 +210,8 @@ class Terms {
 
   void open_range(Term& term) {
     if (term.search == search) return;
-    term.search = search, term.low = term.sort == kBool ? 0 : -kLimit, term.high = term.sort == kBool ? 1 : kLimit;
+    term.search = search, term.low = term.sort == kBool ? 0 : -kLimit,
+    term.high = term.sort == kBool ? 1 : kLimit;
   }
 
   void bound(TermId id, bool is_upper, Number limit, int strict) {
@@ -154,7 +223,9 @@ class Terms {
     set(term, term.value);
   }
 
-  void set(Term& term, Number value) { term.value = value < term.low ? term.low : value > term.high ? term.high : value; }
+  void set(Term& term, Number value) {
+    term.value = value < term.low ? term.low : value > term.high ? term.high : value;
+  }
 
   void collect(TermId id) {
     Term& term = all[id];
@@ -189,14 +260,18 @@ class Terms {
       case 0: return set(term, term.high - small % 3);
       case 1: return set(term, term.low + small % 3);
       case 2: return set(term, -small);
-      case 3: case 4: return set(term, (part.has_value ? part.value : 0) + small % 3 - 1);
+      case 3:
+      case 4: return set(term, (part.has_value ? part.value : 0) + small % 3 - 1);
       case 5: return set(term, term.value + Number(random() % 9) - 4);
-      case 6: case 7: return set(term, (term.low > 0 ? term.low : 0) + small % span);
+      case 6:
+      case 7: return set(term, (term.low > 0 ? term.low : 0) + small % span);
       default: return set(term, term.low + random() % span);
     }
   }
 
-  static Number signed_of(Number bits, int width) { return bits >> (width - 1) ? bits - (Number(1) << width) : bits; }
+  static Number signed_of(Number bits, int width) {
+    return bits >> (width - 1) ? bits - (Number(1) << width) : bits;
+  }
 
   // False where Z3 leaves the value open, as in a division by zero, or where it is too large.
   bool evaluate(TermId id) {
@@ -211,9 +286,12 @@ class Terms {
     Number b = all[second].value;
     switch (term.op) {
       case kNot: value = !a; break;
-      case kAnd: case kOr: case kIte: value = b; break;
+      case kAnd:
+      case kOr:
+      case kIte: value = b; break;
       case kEq: value = a == b; break;
-      case kXor: case kDistinct: value = a != b; break;
+      case kXor:
+      case kDistinct: value = a != b; break;
       case kLe: value = a <= b; break;
       case kLt: value = a < b; break;
       case kGe: value = a >= b; break;
@@ -221,8 +299,11 @@ class Terms {
       case kAdd: value = a + b; break;
       case kSub: value = a - b; break;
       case kMinus: value = -a; break;
-      case kMul: if (__builtin_mul_overflow(a, b, &value)) return false; break;
-      case kDiv: case kMod: {
+      case kMul:
+        if (__builtin_mul_overflow(a, b, &value)) return false;
+        break;
+      case kDiv:
+      case kMod: {
         if (!b) return false;
         Number quotient = a / b, rest = a - quotient * b;
         if (rest < 0) quotient -= b > 0 ? 1 : -1, rest += b > 0 ? b : -b;  // Z3's remainder is never negative

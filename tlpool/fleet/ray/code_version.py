@@ -16,7 +16,7 @@ def _make_probe() -> Callable[[object], tuple[str, str]]:
 
         folder, digest = Path(tlpool.__file__).parent, hashlib.sha256()
         # Profiles are left out: the caller sends its own.
-        for file in sorted(file for file in folder.rglob("[!.]*") if file.suffix in (".py", ".cc")):
+        for file in sorted(file for file in folder.rglob("[!.]*") if file.suffix in (".py", ".cc", ".h")):
             digest.update(bytes(file.relative_to(folder)) + hashlib.sha256(file.read_bytes()).digest())
         return f"{tlpool.__version__} (code {digest.hexdigest()[:10]})", str(folder)
 
