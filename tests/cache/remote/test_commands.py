@@ -146,9 +146,9 @@ def test_with_no_source_only_a_context_that_is_known_to_hold_is_taken(run, push,
         assert entries.read(cache, entry.path) == entry
 
 
-def tuned_on(model, latency=1):
+def tuned_on(model, latency=1, **fields):
     entry = caches.tuned("a", marked=True)
-    mark = json.dumps({"version": 1, "model": model, "key": caches.key("a")}).encode()
+    mark = json.dumps({"version": 1, "model": model, "key": caches.key("a"), **fields}).encode()
     return Entry(entry.path, entry.files | {"tlpool.json": mark, "latency.json": b"%d" % latency})
 
 
@@ -163,6 +163,16 @@ def test_a_tuning_result_is_the_newest_of_the_card_that_is_named(run, push, fold
     assert "Added nothing" in run("pull", "--cache-dir", cache, "-g", "A100")
     assert "Added 1 tuning result" in run("pull", "--cache-dir", cache, "-g", "H100")
     assert entries.read(cache, newer.path) == newer
+
+
+def test_the_winner_of_a_whole_space_is_pulled_before_a_newer_one_of_a_part(run, push, folder, tmp_path):
+    whole, part, later_part = (tuned_on("NVIDIA H100", tried=tried) for tried in (0, 5, 9))
+    for number, (pushed, pulled) in enumerate([(part, part), (whole, whole), (later_part, whole)]):
+        push([caches.kernel("a"), pushed])
+        run("pull", "--cache-dir", cache := tmp_path / f"pulled{number}")
+        assert entries.read(cache, pulled.path) == pulled
+        for path in objects_in(folder):
+            caches.backdate(path, 1)
 
 
 def test_a_tuning_result_of_another_header_is_left(run, push, folder, cache, tmp_path):

@@ -173,15 +173,21 @@ class Pull:
         _move_all(ItemKind.TUNED, self._tuning_result, _by_path(listed), self.moved)
 
     def _tuning_result(self, copies: list[Stored]) -> bool:
-        """The newest. TileLang's key does not tell one card from another, so a cache can hold only one's."""
+        """The newest winner of a whole space, or failing that of a part.
+
+        TileLang's key does not tell one card from another, so a cache can hold only one's.
+        """
         if self._cache.find(copies[0].name.path):
             return False
-        usable = self._usable(sorted(copies, key=lambda each: -each.written), self._tuning_objection)
-        newest = next(usable)
-        marks = (inspection.tuned_by_tlpool(each.entry) for each in itertools.chain([newest], usable))
-        if len(models := {mark.model for mark in marks if mark}) > 1:
+        models: set[str] = set()
+        newest: dict[bool, Packed] = {}  # by whether it is partial
+        for each in self._usable(sorted(copies, key=lambda each: -each.written), self._tuning_objection):
+            if mark := inspection.tuned_by_tlpool(each.entry):
+                models.add(mark.model)
+            newest.setdefault(bool(mark and mark.tried), each)
+        if len(models) > 1:
             raise _Unsuitable(f"it was tuned on {' and on '.join(sorted(models))}. Choose with -g")
-        self._publish(newest)
+        self._publish(newest.get(False) or newest[True])
         return True
 
     def _tuning_objection(self, entry: Entry) -> str | None:
