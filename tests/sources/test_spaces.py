@@ -50,6 +50,14 @@ def test_constraints_see_the_case_the_config_and_kwargs(read, caplog):
     assert "`constraints` removes every job of 1 case" in caplog.text
 
 
+def test_a_constraint_can_tell_dtypes_and_arrays(read):
+    (job,) = read("""
+        grid = { dtype = [{ dtype = "float16" }, { dtype = "int8" }], warps = [[2, 2], [4, 1]] }
+        constraints = ["dtype != 'int8'", "warps not in [[4, 1], [1, 4]]"]
+    """).jobs()
+    assert str(job) == "k:f(dtype=T.float16, warps=(2, 2))"
+
+
 def test_a_billion_configs_are_for_a_guided_search_only(read):
     table = f'constraints = "a < b"\nexclude = [{{ c = 1 }}]\n{BILLION}'
     for top, sampled in [("", "always"), ("trials = 9", "if it says so"), ('budget = "2m"', "if it says so")]:
@@ -94,6 +102,7 @@ def test_durations():
             "1,000,000 values in all",
         ),
         ("cases = { a = { from = 1, to = 2000 }, b = { from = 1, to = 2000 } }", "limit is 1,000,000"),
+        (f"grid.n = {{ from = 1, to = {2**63:#x}, times = 2 }}", "64 bits"),
         ("trials = 0", "trials must be"),
         *(
             (f'grid.stages = [0, 2]\nconstraints = ["{constraint}"]', words)
@@ -102,6 +111,9 @@ def test_durations():
                 ("stage < 2", "Did you mean 'stages'"),
                 ("stages.real < 2", "may use only"),
                 ("print(stages)", "may use only"),
+                ("stages is 2", "may use only"),
+                ("'x' * 99999999 == stages", "'x' is not a number"),
+                ("'%99999999d' % stages == ''", "is not a number"),
                 ("4 % stages == 0", "fails for stages=0"),
                 ("stages % 2", "not true or false"),
                 ("stages > 2", "`constraints` removes every one"),

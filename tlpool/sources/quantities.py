@@ -23,6 +23,8 @@ def values_in(name: str, table: dict[str, Any]) -> Sequence[int]:
             f"{name!r} must be an array, or a range of whole numbers such as "
             "{ from = 32, to = 256, step = 32 } or { from = 32, to = 256, times = 2 }."
         )
+    if not all(-(2**63) <= value < 2**63 for value in form.values()):  # TOML's limit, which tomllib lacks
+        raise SetupError(f"the numbers in the range of {name!r} must fit in 64 bits.")
     first, last, step = form["from"], form["to"], form.get("step", 1)
     if first > last or step < 1 or ("times" in form and (first < 1 or form["times"] < 2)):
         raise SetupError(f"the range of {name!r} must go up from `from` to `to`.")
