@@ -3,6 +3,7 @@
 import runpy
 from types import SimpleNamespace
 
+import numpy
 import pytest
 
 from tlpool import Job, SetupError, Status, Tensor, Tuned
@@ -60,6 +61,19 @@ def test_tensors_factories_and_gpu_types_tell_calls_apart(tmp_path):
     }
     with pytest.raises(LookupError, match="tuned for A100, H100"):
         lookup("make", 64)
+
+
+def test_kernels_of_one_name_in_two_files_are_kept_apart(tmp_path):
+    results = (tuned(Job(name, (8,)), {"of": name}) for name in ("fwd.py:main", "bwd.py:main", "k.py:f"))
+    lookup = lookup_of(tmp_path, *results)
+    assert (lookup("bwd.py:main", 8), lookup("f", 8)) == ({"of": "bwd.py:main"}, {"of": "k.py:f"})
+    with pytest.raises(LookupError):
+        lookup("main", 8)
+
+
+def test_a_numpy_integer_is_a_size(tmp_path):
+    lookup = lookup_of(tmp_path, *(tuned(Job("k:f", (m,)), {"bm": m}) for m in (16, 1024)))
+    assert lookup("f", numpy.int64(900)) == {"bm": 1024}
 
 
 def test_only_a_table_is_overwritten_and_only_by_winners(tmp_path):

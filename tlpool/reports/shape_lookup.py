@@ -1,6 +1,7 @@
 """Tuned configs by shape, written by `tlpool tune --table`. This file needs nothing but Python."""
 
 import math
+import numbers
 from typing import Any
 
 FORMAT_VERSION = 1
@@ -30,7 +31,8 @@ def lookup(kernel: str, /, *args: Any, gpu: str | None = None, **kwargs: Any) ->
 
 def _distance(ours: Any, theirs: Any) -> float:
     if hasattr(ours, "shape") and hasattr(ours, "dtype"):
-        ours = [ours.dtype, list(ours.shape)]
+        is_scalar = isinstance(ours, numbers.Real)  # one of NumPy's
+        ours = float(ours) if is_scalar else [ours.dtype, list(ours.shape)]
     if isinstance(ours, tuple | list) and isinstance(theirs, tuple | list):
         return sum(map(_distance, ours, theirs)) if len(ours) == len(theirs) else math.inf
     if type(ours) in (int, float) and type(theirs) in (int, float):

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from tlpool.errors import SetupError, errors_named, log
 from tlpool.jobs import DType, Job, Tensor
 from tlpool.reports import files, shape_lookup
 from tlpool.results import Tuned
+from tlpool.tune.guide import kernel_name
 
 _EMPTY = "TABLE: list[dict[str, Any]] = []"
 _SIGNATURE = b"written by `tlpool tune --table`"
@@ -25,20 +27,24 @@ def check_destination(path: Path) -> None:
 
 
 def write(results: Sequence[Tuned], path: Path) -> None:
-    rows = "".join(f"    {_row(tuned)!a},\n" for tuned in results if tuned.config is not None)
+    names = {kernel_name(tuned.job) for tuned in results}
+    uses = Counter(name.rpartition(":")[2] for name in names)
+    rows = "".join(f"    {_row(tuned, uses)!a},\n" for tuned in results if tuned.config is not None)
     if not rows:
         return log.warning(f"{path} is not written, since no case has a winner.")
     with errors_named(path):
         path.write_text(inspect.getsource(shape_lookup).replace(_EMPTY, f"{_EMPTY[:-1]}\n{rows}]"))
 
 
-def _row(tuned: Tuned) -> dict[str, Any]:
+def _row(tuned: Tuned, uses: Mapping[str, int]) -> dict[str, Any]:
+    """`uses` counts the kernels that have each short name."""
     job, args, kwargs = tuned.job, [*tuned.job.args], {**tuned.job.kwargs}
     while isinstance(job.kernel, Job):  # a factory's arguments go first
         job = job.kernel
         args, kwargs = [*job.args, *args], {**job.kwargs, **kwargs}
+    short = job._name().rpartition(":")[2]
     return {
-        "kernel": job._name().rpartition(":")[2],
+        "kernel": short if uses[short] == 1 else job._name(),
         "gpu": tuned.gpu,
         "card": tuned.card,
         "args": _literal(args),
