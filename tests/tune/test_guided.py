@@ -10,9 +10,11 @@ import pytest
 from tests.support import caches, commands, stock
 from tests.support.cards import SimulatedCard, simulated_sweep
 from tlpool import Job, Pool, SetupError
+from tlpool.cache.admin import inventory, related
 from tlpool.cache.store import Cache
 from tlpool.sources import sweep
 from tlpool.tune import spec, winner
+from tlpool.tune.search import GuidedSearch
 from tlpool.tune.search_log import Asked, SearchLog
 from tlpool.tune.spec import TuneSpec
 
@@ -79,6 +81,12 @@ def test_hints_go_first_and_a_later_case_starts_from_the_earlier(cache):
     assert len(first.trials) == len(second.trials) == 24
 
 
+def test_the_cases_of_a_kernel_share_their_listed_points():
+    first = GuidedSearch(case().space, 0)
+    second = GuidedSearch(case(constraints="a > 1").space, 1, earlier=[first])
+    assert second.size == 380 and set(map(id, second._all)) < set(map(id, first._all))
+
+
 def test_a_budget_holds_the_final_without_a_build_that_never_ends(cache):
     tuned, _ = tune(cache, case({"a": [6, 7], "b": [12]}), budget=2, stalls=lambda a, b: a == 7)
     assert (tuned.config, tuned.untried, tuned.partial) == ({"a": 6, "b": 12}, 1, True)
@@ -95,6 +103,28 @@ def test_the_winner_of_a_part_does_not_replace_that_of_the_whole(cache):
     assert [publish("a", tried=5)[0], publish("b", tried=9)[0], publish("whole")[0]] == ["a", "b", "whole"]
     kept, note = publish("c", tried=9)
     assert kept == "whole" and "--fresh" in note and publish("c", tried=9, fresh=True)[0] == "c"
+    assert publish("c", tried=9, identity="one job")[0] == publish("c", identity="another")[0] == "c"
+    assert publish("d", tried=9, identity="one job")[0] == "c"  # the other job has shown it to be whole
+
+
+def test_the_cache_commands_know_a_searchs_log(cache, tmp_path):
+    tune(cache, trials=4)
+    (log,) = cache.glob("tlpool/searches-v1/*")
+    caches.fill(cache, [caches.kernel("a")])
+    assert "search log" not in caches.run(cache, "pack", tmp_path / "b.tlpack")
+    caches.backdate(log, 9)
+    assert "1 search log" in caches.run(cache, "prune", "--older-than", "1d") and not log.exists()
+
+
+def test_a_searchs_log_goes_with_the_kernels_that_it_names(cache):
+    caches.fill(cache, [])
+    for name in "ab":
+        SearchLog(Cache([cache]), name).write([Asked({"n": "1"}), Asked({"n": "2"}, caches.key(name))])
+    items = inventory.scan(Cache([cache])).items
+    (ours,), (other,) = related.split(Cache([cache]), items, {caches.key("a")})
+    assert caches.key("a") in ours.location.read_text()
+    other.location.write_text("{")
+    assert [bool(inventory.examine(Cache([cache]), each)[1]) for each in (ours, other)] == [False, True]
 
 
 @pytest.mark.parametrize(
@@ -111,6 +141,9 @@ def test_the_winner_of_a_part_does_not_replace_that_of_the_whole(cache):
         ({"grid": GRID, "constraints": "a > 20"}, "remove every one"),
         ({"grid": GRID, "constraints": 3}, "an expression or a function"),
         ({"constraints": "a > 20"}, "need `configs` or a `grid`"),
+        ({"grid": GRID, "hints": [{"a": 1}] * 33}, "up to 32 hints"),
+        ({"grid": {1: [1]}}, "grid must be a dictionary"),
+        ({"grid": {"pass_configs": ["fast"]}}, "pass_configs must be a dictionary"),
         ({"grid": {"stages": [1]}, "hints": [{"stage": 1}]}, "Did you mean 'stages'"),
     ],
 )

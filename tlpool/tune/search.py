@@ -50,7 +50,9 @@ class GuidedSearch:
     ) -> None:
         """`earlier` are the searches of the kernel's other cases, and `shape` tells how near each one is."""
         self._space, self._shape, self._rng = space, tuple(shape), random.Random(seed)
-        self._all = list(space.points()) if space.size <= LISTABLE else None
+        # Cases share their points, or each would hold megabytes of equal ones.
+        self._kept: dict[Point, Point] = earlier[0]._kept if earlier else {}
+        self._all = [self._kept.setdefault(p, p) for p in space.points()] if space.size <= LISTABLE else None
         self.size = space.size if self._all is None else len(self._all)
         self._asked: dict[Point, Config] = {}
         self._points: dict[int, Point] = {}  # by the id of a config, which need not be hashable

@@ -29,7 +29,7 @@ class SearchLog:
     def read(self) -> list[Asked]:
         """Damage counts as absence."""
         for root in self._cache.roots:
-            with contextlib.suppress(OSError, ValueError, msgspec.DecodeError):
+            with contextlib.suppress(OSError, ValueError, msgspec.DecodeError, RecursionError):
                 return msgspec.json.decode((root / self._path).read_bytes(), type=_LogRecord).asked
         return []
 

@@ -82,9 +82,11 @@ class TuneSpec:
         self, grid: Mapping[str, Iterable[Any]] | None, constraints: Constraints, is_sampled: bool
     ) -> "TuneSpec":
         """With the `grid` and the `constraints` of `Pool.tune`."""
-        if not isinstance(grid, Mapping | None):
+        if not (isinstance(grid, Mapping | None) and all(isinstance(name, str) for name in grid or ())):
             raise SetupError(f"grid must be a dictionary, like {{'stages': [2, 3]}}, not {grid!r}.")
         axes = {name: axis_values(name, axis) for name, axis in (grid or {}).items()}
+        if PASS_CONFIGS in axes:
+            _configs({PASS_CONFIGS: each} for each in axes[PASS_CONFIGS])
         listed = self.configs or ({},)
         names = {name for config in listed for name in config}
         for name in names & axes.keys():
@@ -157,7 +159,9 @@ def _function(name: str, function: object, job: Job) -> Job | None:
 
 
 def _hints(hints: Any) -> tuple[Mapping[str, Any], ...]:
-    listed = tuple(itertools.islice(hints, MAX_HINTS))
+    listed = tuple(itertools.islice(hints, MAX_HINTS + 1))
+    if len(listed) > MAX_HINTS:
+        raise SetupError(f"A search takes up to {MAX_HINTS} hints, and there are more.")
     if not all(isinstance(hint, Mapping) for hint in listed):
         raise SetupError("hints must be a list of dictionaries, or a function that returns hints.")
     return listed

@@ -77,7 +77,8 @@ def publish(cache: Cache, entry: Entry, model: str, key: str, claim: Claim | Non
                 f"from {current}. Pass the call its winning config, or make what differs an argument that "
                 "the key covers. To replace that winner, tune this case alone with --fresh."
             )
-        mark = theirs  # they agree, and it stays the first one's
+        # They agree, and it stays the first one's. It is whole if either is.
+        mark = msgspec.structs.replace(theirs, tried=claim.tried and theirs.tried)
     if claim.tried and current and not (theirs and theirs.tried) and not claim.fresh:
         return (
             f"TileLang's tuning result was not written, since {current} has the winner of a whole space. "

@@ -28,6 +28,7 @@ class ItemKind(enum.Enum):
     KERNEL = "kernel", "kernels"
     TUNED = "tuning result", "tuning results"
     TRIAL = "saved trial", "saved trials"
+    SEARCH = "search log", "search logs"
     BINARY = "device binary", "device binaries"
     NOTE = "note", "notes"
     DAMAGED = "entry set aside", "entries set aside"
@@ -37,7 +38,8 @@ class ItemKind(enum.Enum):
         return f"{number:,} {self.value[number != 1]}"
 
 
-OWN_FILES = (ItemKind.NOTE, ItemKind.TRIAL)
+OF_TUNING = (ItemKind.TRIAL, ItemKind.SEARCH)
+OWN_FILES = (ItemKind.NOTE, *OF_TUNING)
 LEFTOVERS = (ItemKind.DAMAGED, ItemKind.UNFINISHED)
 
 _PLATFORM, _KEY = r"\w{1,30}-[\w.-]{1,50}", "[0-9a-f]{64}"
@@ -51,6 +53,7 @@ _PLACES = [
         (ItemKind.BINARY, "[0-9]*/*-binaries", rf"{_VERSION}/\w{{1,20}}-binaries/{_KEY}(\.\w{{1,20}})?"),
         (ItemKind.NOTE, notes.FOLDER, rf"{notes.FOLDER}/{_KEY}"),
         (ItemKind.TRIAL, f"{OWN_FOLDER}/trials-v*", rf"{OWN_FOLDER}/trials-v\d{{1,9}}/{_KEY}\.json"),
+        (ItemKind.SEARCH, f"{OWN_FOLDER}/searches-v*", rf"{OWN_FOLDER}/searches-v\d{{1,9}}/{_KEY}\.json"),
         (ItemKind.DAMAGED, f"{OWN_FOLDER}/damaged", rf"[^/]+/[^/]+/{_KEY}\.[\w.]+"),
         (ItemKind.UNFINISHED, f"{OWN_FOLDER}/staging", r"[^/]+/[^/]+/[\w.-]*[0-9a-f]{32}"),
         (ItemKind.UNFINISHED, "[0-9]*/*-*/.staging", rf"[^/]+/[^/]+/\.staging/{_KEY}_\w+"),
@@ -89,6 +92,14 @@ class Contents(NamedTuple):
 
 class _TrialKeys(msgspec.Struct):
     results: dict[str, msgspec.Raw]  # by kernel key
+
+
+class _AskedKey(msgspec.Struct):
+    key: str | None = None
+
+
+class _SearchKeys(msgspec.Struct):
+    asked: list[_AskedKey]
 
 
 def kind_of(path: str) -> ItemKind | None:
@@ -164,8 +175,8 @@ def damage(kind: ItemKind, entry: Entry) -> str | None:
         return entries.damage(entry)
     key = entry.path.rpartition("/")[2]
     data = entry.files[key] if entry.files.keys() == {key} else b""
-    if kind is ItemKind.TRIAL:
-        return None if trial_keys(data) else "it cannot be understood"
+    if kind in OF_TUNING:
+        return "it cannot be understood" if kernels_named(kind, data) is None else None
     if (note := notes.decode(data)) is None:
         return "it cannot be understood"
     request = note.request
@@ -179,12 +190,14 @@ def damage(kind: ItemKind, entry: Entry) -> str | None:
     return None
 
 
-def trial_keys(data: bytes) -> set[str]:
-    """The kernels that a saved trial is about."""
+def kernels_named(kind: ItemKind, data: bytes) -> set[str] | None:
+    """The keys that a saved trial or a search log is about. None if it is damaged."""
     try:
-        return set(msgspec.json.decode(data, type=_TrialKeys).results)
+        if kind is ItemKind.SEARCH:
+            return {each.key for each in msgspec.json.decode(data, type=_SearchKeys).asked if each.key}
+        return set(msgspec.json.decode(data, type=_TrialKeys).results) or None
     except (ValueError, msgspec.DecodeError, RecursionError):
-        return set()
+        return None
 
 
 class _CacheWalk:

@@ -35,7 +35,8 @@ class Transfer:
 def pack(cache: Cache, items: Sequence[Item], path: Path) -> Transfer:
     """Of an entry that is in several roots, the first whole copy."""
     keys = {item.key for item in items if item.kind is ItemKind.KERNEL}
-    kept = [item for item in items if item.kind not in inventory.LEFTOVERS]
+    # A release that does not know search logs would refuse the whole bundle.
+    kept = [item for item in items if item.kind not in (*inventory.LEFTOVERS, ItemKind.SEARCH)]
     wanted = sorted((i for i in kept if i.kind is not ItemKind.NOTE or i.key in keys), key=lambda i: i.path)
 
     def prepare(copies: list[Item]) -> tuple[ItemKind, bytes, Needs | None] | str | None:

@@ -1,4 +1,4 @@
-"""Which tuning results, saved trials, notes and device binaries go with a set of kernels."""
+"""Which tuning results, saved trials, search logs, notes and device binaries go with a set of kernels."""
 
 import contextlib
 from collections.abc import Iterator, Sequence, Set
@@ -36,12 +36,14 @@ def split(cache: Cache, items: Sequence[Item], keys: Set[str]) -> Split:
             other_sources.add(_source(entry))
 
     for item, entry in _readable(
-        cache, [i for i in items if i.kind in (ItemKind.TUNED, ItemKind.TRIAL, ItemKind.BINARY)]
+        cache, [i for i in items if i.kind in (ItemKind.TUNED, ItemKind.BINARY, *inventory.OF_TUNING)]
     ):
         if item.kind is ItemKind.BINARY:
             ours = not binaries.isdisjoint(inspection.device_binaries(entry))
-        elif item.kind is ItemKind.TRIAL:
-            ours = not keys.isdisjoint(inventory.trial_keys(entry.files.get(item.key, b"")))
+        elif item.kind in inventory.OF_TUNING:
+            ours = not keys.isdisjoint(
+                inventory.kernels_named(item.kind, entry.files.get(item.key, b"")) or ()
+            )
         elif mark := inspection.tuned_by_tlpool(entry):
             ours = mark.key in keys
         elif not (ours := _source(entry) in our_sources) and _source(entry) not in other_sources:
