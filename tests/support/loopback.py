@@ -165,7 +165,9 @@ class Loopback:
             mock.patch("ray._private.parameter.get_ray_client_dependency_error", lambda: None),
         ):
             options = {"ray_client_server_port": port, "dashboard_agent_listen_port": 0}
-            head = self.add_apart(hidden, cores=0, env={"PYTHONPATH": str(EXTRAS)}, **options)
+            # The client server forks for each client, and gRPC's fork handlers kill some (Ray issue 63202).
+            env = {"PYTHONPATH": str(EXTRAS), "GRPC_ENABLE_FORK_SUPPORT": "0"}
+            head = self.add_apart(hidden, cores=0, env=env, **options)
         self.client_address = f"ray://{HOST}:{port}"
         self.jobs_address = f"http://{HOST}:{self._start_job_server(head.handle)}"
         return head

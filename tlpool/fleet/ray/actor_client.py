@@ -14,7 +14,7 @@ from tlpool.fleet.interface import EVENT
 from tlpool.fleet.placement import Node, NodeFacts
 from tlpool.fleet.ray import code_version
 from tlpool.fleet.ray.actor import NodeActor
-from tlpool.fleet.ray.cluster import START_SECONDS, is_client, selector
+from tlpool.fleet.ray.cluster import START_SECONDS, is_client, is_open, selector
 from tlpool.process import framing, limits
 from tlpool.process.handle import WorkerGone
 
@@ -95,13 +95,13 @@ class ActorClient:
         if not self._closed.is_set():
             self._closed.set()
             self._commands.put(None)
-            if ray.is_initialized():
+            if is_open():
                 with contextlib.suppress(ConnectionError):
                     ray.kill(self._actor)
 
     def _is_open(self) -> bool:
         # Any call after the caller has shut Ray down would start a new cluster.
-        return not self._closed.is_set() and bool(ray.is_initialized())
+        return not self._closed.is_set() and is_open()
 
     def _forward_commands(self) -> None:
         # One call at a time: a threaded actor does not keep calls in order.

@@ -58,8 +58,16 @@ def joined(address: str | None) -> Iterator[None]:
 
 def require() -> None:
     """Call before using Ray: after a shutdown, any call would start a new cluster."""
-    if not ray.is_initialized():
+    if not is_open():
         raise SetupError("Ray was shut down, or the connection to it was lost, while the pool was open.")
+
+
+def is_open() -> bool:
+    """Ray Client may still count as initialized once it has given up reconnecting, or raise when asked."""
+    client = ray.util.client.ray.get_context().client_worker
+    if client is not None:
+        return not client.data_client._in_shutdown
+    return bool(ray.is_initialized())
 
 
 def is_client() -> bool:

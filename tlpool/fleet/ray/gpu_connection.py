@@ -59,7 +59,7 @@ class RayGpuConnection:
                 actor_client.stop_all([self._client])
 
     def _check_open(self) -> None:
-        if self._closed or not ray.is_initialized():
+        if self._closed or not cluster.is_open():
             raise WorkerGone("the sweep has ended, or Ray was shut down")
 
     def _can_be_placed(self) -> bool:

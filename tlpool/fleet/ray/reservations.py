@@ -37,7 +37,7 @@ class Reservations:
         return {name: leases.grant() for name, leases in self._leases.items()}
 
     def close(self) -> None:
-        if ray.is_initialized():
+        if cluster.is_open():
             self.update({}, {}, ())
 
 
