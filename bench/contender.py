@@ -100,9 +100,10 @@ def _real_functions(count: int) -> list:
         return lambda *_: None
 
     if not torch.cuda.is_available():  # these libraries ask about the device
-        from tlpool.adapter.simulated_gpu import device
+        from tlpool.adapter.simulated_gpu import device, simulation
         from tlpool.core import gpus
 
+        simulation.install(gpus.resolve(GPU))
         device.install(gpus.resolve(GPU))
     from bench import real
 
