@@ -20,7 +20,7 @@ from tlpool.results import Status
 from tlpool.worker.batches import Batches
 from tlpool.worker.cores import Cores, CoreSlot, Meter, Stage
 from tlpool.worker.linker import Linker
-from tlpool.worker.tools import REMEMBERED_BYTES, ToolRefused, Tools, remember
+from tlpool.worker.tools import ToolRefused, Tools, remember
 
 _KEPT_COMMANDS = 256
 _BinaryKey = tuple[str, str]  # a device binary's entry, and the digest of its build context
@@ -153,7 +153,7 @@ class Builder:
             if device.command not in self._ptxas:
                 dry_run = await self._tools.run([*words, "--dryrun"], folder, slot, "ptxas")
                 ptxas = command.ptxas_in(dry_run, source, output) or []
-                remember(self._ptxas, device.command, ptxas, lambda _: REMEMBERED_BYTES // _KEPT_COMMANDS)
+                remember(self._ptxas, device.command, ptxas, lambda _: 1, _KEPT_COMMANDS)
             if ptxas := self._ptxas[device.command]:
                 words = [*ptxas, str(source), "-o", str(output)]
             printed = await self._tools.run(words, folder, slot, "ptxas")

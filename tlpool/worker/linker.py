@@ -42,23 +42,29 @@ class Linker:
         text, constants = stub.generalized()
         table, module = host.table_of(constants), host.module_of(stub.blob, binary)
         key = header, hashlib.sha256(text.encode()).digest()
-        if blank := self._blanks.get((key, len(module))):
-            return host.filled_in(blank, table + module)
+        room = len(module)
+        blank = self._blanks.get((key, room)) or await self._link_blank(
+            stub, text, key, len(table), room, meter
+        )
+        return host.filled_in(blank, table + module)
+
+    async def _link_blank(
+        self, stub: host.HostBuild, text: str, key: _StubKey, table: int, room: int, meter: Meter
+    ) -> bytes:
         async with meter.on_core(Stage.FINISH) as slot:
-            if blank := self._blanks.get((key, len(module))):  # made while this waited for the core
-                return host.filled_in(blank, table + module)
+            if blank := self._blanks.get((key, room)):  # made while this waited for the core
+                return blank
             with self._tools.folder() as folder:
                 compiled, library = folder / "stub.o", folder / "library.so"
                 if known := self._objects.get(key):
                     compiled.write_bytes(known)
                 else:
-                    await self._tools.run(stub.compile(text, header, compiled), folder, slot, "link")
+                    await self._tools.run(stub.compile(text, key[0], compiled), folder, slot, "link")
                     remember(self._objects, key, compiled.read_bytes())
-                link = stub.link_blank(compiled, len(table), len(module), library)
-                await self._tools.run(link, folder, slot, "link")
+                await self._tools.run(stub.link_blank(compiled, table, room, library), folder, slot, "link")
                 blank = library.read_bytes()
-        remember(self._blanks, (key, len(module)), blank)
-        return host.filled_in(blank, table + module)
+        remember(self._blanks, (key, room), blank)
+        return blank
 
     async def _precompile(self, stub: host.HostBuild) -> Path | None:
         if "host_link" not in speedups.on():

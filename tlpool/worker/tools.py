@@ -12,7 +12,7 @@ from tlpool.process.children import Children, TaskFailure
 from tlpool.results import Status
 from tlpool.worker.cores import CoreSlot
 
-REMEMBERED_BYTES = 32 << 20
+_REMEMBERED_BYTES = 32 << 20
 
 
 class ToolRefused(TaskFailure):
@@ -40,8 +40,14 @@ class Tools:
             yield Path(folder)
 
 
-def remember(kept: dict[Any, Any], key: Any, value: Any, size: Callable[[Any], int] = len) -> None:
+def remember(
+    kept: dict[Any, Any],
+    key: Any,
+    value: Any,
+    size: Callable[[Any], int] = len,
+    limit: int = _REMEMBERED_BYTES,
+) -> None:
     """Keep a tool's output, and forget the oldest ones past the limit."""
     kept[key] = value
-    while sum(map(size, kept.values())) > REMEMBERED_BYTES:
+    while sum(map(size, kept.values())) > limit:
         del kept[next(iter(kept))]
