@@ -166,8 +166,7 @@ def pack(
     moved = packing.pack(cache, items, file)
     say(f"Packed {tally(moved.counts)} into {file} ({units.size(file.stat().st_size)}).")
     say(*(f"{cache_admin.describe(needs)}." for needs in moved.needs))
-    unread = ["Whatever is in the folders that cannot be read."] * (not complete)
-    exit_with(asked.failed + asked.missing + moved.left_out + unread)
+    exit_with(asked.failed + asked.missing + moved.left_out, complete)
 
 
 @app.command(epilog="Example: tlpool cache unpack kernels.tlpack --cache-dir /opt/cache")

@@ -68,7 +68,9 @@ def first(lines: Sequence[str]) -> list[str]:
     return [*lines[:_MAX_LINES], *[f"And {more:,} more."] * (more > 0)]
 
 
-def exit_with(left_out: Sequence[str]) -> None:
+def exit_with(left_out: Sequence[str], complete: bool = True) -> None:
+    """`complete` is what `scan` has said."""
+    left_out = [*left_out, *["Whatever is in the folders that cannot be read."] * (not complete)]
     if left_out:
         say("", f"Left out ({len(left_out):,}):", *first(left_out))
         raise typer.Exit(1)

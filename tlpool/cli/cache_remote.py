@@ -55,8 +55,7 @@ def push(
         items, asked = cache_admin.belonging(cache, items, named)
         moved = transfer.push(cache, items, store, asked.stale)
     _say_moved(moved, f"Pushed {tally(moved.counts)} to {store.settings}.")
-    unread = ["Whatever is in the folders that cannot be read."] * (not complete)
-    exit_with(asked.failed + asked.missing + moved.left_out + unread)
+    exit_with(asked.failed + asked.missing + moved.left_out, complete)
 
 
 def pull(
