@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import operator
 import re
 
 import pytest
@@ -152,8 +153,16 @@ def test_the_fields_of_checks_report(tmp_path):
     assert document["results"][0].keys() == words("kernel gpu key status reasons")
 
 
-def test_the_docs_name_all_of_it():
-    manual = "".join(page.read_text() for page in (stock.ROOT / "docs").glob("*.md"))
-    public = " ".join([*MEMBERS, *MEMBERS.values(), *FLAGS.values(), *SWEEP_KEYS.values()])
-    named = set(re.findall(r"[\w-]+", manual.lower()))
-    assert words(public.lower()) - named - {"--batch"} == set()
+@pytest.mark.parametrize("name", sorted({*SIGNATURES, *MEMBERS}))
+def test_the_docstrings_explain_each_parameter_and_field(name):
+    """The manual's reference is made from them."""
+    thing = operator.attrgetter(name)(tlpool)
+    if name in SIGNATURES:
+        wanted = {each for each in inspect.signature(thing).parameters if each != "self"}
+    else:
+        wanted = {*inspect.get_annotations(thing), *getattr(thing, "__members__", ())}
+    explained = re.findall(r"^    \**(\w+): ", inspect.getdoc(thing), re.M)
+    assert {each for each in wanted if each[0] != "_"} == {*explained} - {"SetupError"}
+    for member in words(MEMBERS.get(name, "")):
+        value = inspect.getattr_static(thing, member) if hasattr(thing, member) else None
+        assert not (inspect.isfunction(value) or isinstance(value, property)) or value.__doc__, member

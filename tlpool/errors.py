@@ -10,11 +10,11 @@ log = logging.getLogger("tlpool")
 
 
 class SetupError(ValueError):
-    """Bad input, or a machine or cluster that cannot do the work."""
+    """The input is bad, or the machine or cluster cannot do the work. Its message says what to do."""
 
 
 class JobsFailed(RuntimeError):
-    """A kernel that the caller needs was not built."""
+    """A kernel that you need was not built. `Report.raise_for_failures` and `load` raise it."""
 
 
 def nearest(word: str, choices: Iterable[str]) -> str:

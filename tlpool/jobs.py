@@ -20,7 +20,16 @@ _short.maxstring = _short.maxother = 80
 
 @dataclass(frozen=True)
 class Tensor:
-    """A tensor argument. The kernel sees a meta tensor of this shape and dtype."""
+    """Describes a tensor among a job's arguments, so that you need neither torch nor the data.
+
+    The kernel function gets a meta tensor, which has a shape and a dtype but no values. A real tensor
+    among the arguments is described in the same way.
+
+    Attributes:
+        shape: The size of each dimension.
+        dtype: A torch dtype or its name, such as `"float16"`.
+        strides: The step of each dimension, in elements. By default the tensor is contiguous.
+    """
 
     shape: Sequence[int]
     dtype: Any
@@ -48,11 +57,21 @@ class DType:
 
 @dataclass(frozen=True)
 class Job:
-    """One call of a kernel function.
+    """One call of a kernel function. A worker makes the call, and builds each kernel that it asks for.
 
-    `kernel` is "package.module:attribute", "file.py:attribute", the object itself, a PrimFunc, or
-    another Job whose call returns the kernel. The keyword-only options apply when the job gives a
-    bare PrimFunc.
+    The last four attributes are passed to `tilelang.compile`. They are only for a job that gives a bare
+    `PrimFunc`, since a jit function sets its own.
+
+    Attributes:
+        kernel: What to call: a jit or `@autotune` function, a `PrimFunc`, or any function that asks
+            TileLang for kernels. Give the object, or name it as `"file.py:attribute"` or
+            `"package.module:attribute"`. For a factory, give another `Job` whose call returns the kernel.
+        args: The positional arguments. They keep their types, and `Tensor` stands for a tensor.
+        kwargs: The keyword arguments.
+        out_idx: Which of the kernel's parameters are outputs.
+        pass_configs: Options for TileLang's compiler passes.
+        compile_flags: More flags for the device compiler.
+        execution_backend: How TileLang launches the kernel, such as `"tvm_ffi"` or `"nvrtc"`.
     """
 
     kernel: Any
@@ -120,7 +139,21 @@ def grid(
     kwargs: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> list[Job]:
-    """One job for each combination of the axes' values, given as keywords on top of `kwargs`."""
+    """Make one job for each combination of some keywords' values.
+
+    Args:
+        kernel: What each job calls, as for `Job`.
+        axes: The values of each keyword, as in `{"bm": [64, 128], "stages": [2, 3]}`.
+        args: The positional arguments of every job.
+        kwargs: The keyword arguments of every job. An axis of the same name replaces one.
+        **options: The keyword-only options of `Job`, such as `out_idx`.
+
+    Returns:
+        The jobs, with the last axis changing fastest.
+
+    Raises:
+        SetupError: An axis has no values, or there would be more than a million jobs.
+    """
     return [Job(kernel, args, {**(kwargs or {}), **point}, **options) for point in combinations(axes)]
 
 

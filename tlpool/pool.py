@@ -34,13 +34,37 @@ Gpu = str | os.PathLike[str] | Profile
 class Pool:
     """Builds jobs into TileLang's cache, on this machine or on a Ray cluster.
 
-    The cluster is used if `address` or RAY_ADDRESS is set, or if the caller has initialised Ray;
-    `placement`, `wait` and `replicate` apply only there. With `server`, the resident server builds in place
-    of workers of the pool's own. Leaving a `with` block waits for the jobs, unless an exception is on its
-    way, which cancels them.
+    Use it in a `with` block. Leaving the block waits for the jobs, or cancels them if an exception is on
+    its way. Threads may share a pool, and it imports neither TileLang nor torch into your process.
 
-    A kernel that the cache lacks is looked for in `remote`, by default TLPOOL_REMOTE, and uploaded there once
-    it is built.
+    If `gpus`, `cache_dir`, `address`, `timeout`, `remote` or `remote_read_only` is not given, it comes from
+    the variable that is named below, and failing that from `[tool.tlpool]` in your `pyproject.toml`.
+
+    Args:
+        gpus: One or more GPU types to build for. Each is a name such as `"H100"`, an architecture such as
+            `"sm_90a"`, or a profile file. The variable is `TILELANG_DEFAULT_TARGET`, and the default is
+            this machine's GPU.
+        cache_dir: The cache to build into. The variable is `TILELANG_CACHE_DIR`, and the default is
+            `~/.tilelang/cache`. A program finds the kernels only if its own variable names that folder.
+        address: A Ray cluster to build on: its head's `"HOST:PORT"`, `"ray://HOST:PORT"` or `"auto"`. The
+            variable is `RAY_ADDRESS`. A cluster is also used if your program has initialised Ray.
+        workers: How many cores to build on. The default is all that are at hand.
+        timeout: The seconds that a job may take to ask for its kernels, and that each kernel may take to
+            compile. Waiting in a queue does not count. The default is 300.
+        batch: Whether kernels may share an nvcc run, which is faster and gives the same machine code.
+        placement: Which nodes of a cluster may build: those that have the GPU type or no GPU
+            (`"default"`), only those that have the type (`"pinned"`), or all (`"any"`).
+        wait: The seconds to wait for a cluster's autoscaler if no node may build.
+        replicate: Whether to also put each kernel into the cache of every node that has its GPU type.
+        server: Whether to build in the server of `tlpool run`, which stays up between programs. It cannot
+            be combined with a cluster, `workers` or `batch=False`.
+        remote: A bucket, web server or folder through which machines share kernels, as in
+            `"s3://bucket/kernels"`. A kernel that the cache lacks is looked for there, and uploaded once it
+            is built. The variable is `TLPOOL_REMOTE`, and `""` means no remote.
+        remote_read_only: Whether to upload nothing. The variable is `TLPOOL_REMOTE_READ_ONLY`.
+
+    Raises:
+        SetupError: An argument or a setting is bad, or this machine or the cluster cannot build.
     """
 
     def __init__(
@@ -99,7 +123,18 @@ class Pool:
     def submit(
         self, job: Job, gpu: Gpu | None = None, timeout: float | None = None, priority: int = 0
     ) -> Future[Result]:
-        """Start one job. A higher priority goes first. `cancel()` also stops a running job."""
+        """Start one job, and return at once.
+
+        Args:
+            job: The call whose kernels are to be built.
+            gpu: The GPU type to build for. It may be left out if the pool has only one.
+            timeout: Seconds, in place of the pool's timeout.
+            priority: Jobs with a higher number go first.
+
+        Returns:
+            A future of the job's result. A failed compile is a result too, and not an exception. The
+            future's `cancel()` also stops a job that is running.
+        """
         (future,) = self._executor.submit([JobGroup([job], self._one_type(gpu))], timeout, priority)
         return future
 
@@ -112,9 +147,17 @@ class Pool:
         *,
         on_result: Callable[[Result], object] | None = None,
     ) -> Report:
-        """Build each job for each GPU type, and wait. Results come by GPU type, then in the jobs' order.
+        """Build each job for each GPU type, and wait for them all.
 
-        `on_result` is given each result as it comes, in this thread.
+        Args:
+            jobs: One job or many, such as the list that `grid` gives.
+            gpus: GPU types, in place of the pool's.
+            timeout: Seconds, in place of the pool's timeout.
+            priority: Jobs with a higher number go first.
+            on_result: A function that is called with each result as it comes, in this thread.
+
+        Returns:
+            A report whose results come by GPU type, and then in the jobs' order.
         """
         started = time.monotonic()
         if isinstance(jobs, str) or not isinstance(jobs, Job | Iterable):
@@ -167,9 +210,33 @@ class Pool:
     ) -> Tuned:
         """Build, check and time each config on a real GPU, and wait for the winner.
 
-        A config is keywords on top of the job's. What is not given comes from the kernel's `@autotune`.
-        `timeout` is each config's deadline for building, and `trial_timeout` for running.
-        With `trials` or a `budget`, a guided search chooses which configs to try.
+        A config is a dictionary of keywords that are added to the job's. What is not given here comes from
+        the kernel's `@tilelang.autotune`. A function may be passed as it is, or named as `"file.py:name"`.
+
+        Args:
+            job: The call to tune. It must ask for one kernel.
+            configs: The configs to try. A config's key `pass_configs` adds to the kernel's pass configs.
+            gpu: The GPU type to measure on. It may be left out if the pool has only one.
+            reference: A function from the inputs to the right outputs. With none, no output is checked.
+            inputs: A function from the kernel's input parameters to a list of inputs, like TileLang's
+                `supply_prog`. By default the inputs are random and seeded.
+            rtol: The relative tolerance. The default is 0.02, or twice the dtype's epsilon if that is more.
+            atol: The absolute tolerance. The default follows the size of the reference's elements.
+            budget: Have a model choose which configs to try, for so long in all, as in `90` or `"2m"`.
+            fresh: Whether to ignore the trials that earlier calls have saved in the cache.
+            timeout: The seconds for building one config and for running the reference, in place of the
+                pool's timeout.
+            trial_timeout: The seconds for one config's launches. The default is 30.
+            trials: Have a model choose so many configs. With neither this nor a budget, all are tried.
+            seed: Fixes the random choices of that model's search.
+            grid: Values for each keyword. Each of `configs` is tried with every combination of them.
+            constraints: Which of those to keep. Each is an expression such as `"bm * bn <= 16384"`, or a
+                function of one dictionary, which holds the job's keywords and the config.
+            hints: Where the model's search starts: up to 32 configs, or a function that returns them from
+                the job's arguments.
+
+        Returns:
+            The winner and every trial. If no config passes, its `ok` is false.
         """
         from tlpool.sources import quantities
         from tlpool.tune import spec, tuning
@@ -182,7 +249,11 @@ class Pool:
         return tuned
 
     def close(self, cancel: bool = False) -> None:
-        """Wait for the jobs, or cancel them, and stop the workers."""
+        """Wait for the jobs, and stop the workers. Leaving a `with` block does this for you.
+
+        Args:
+            cancel: Whether to cancel the unfinished jobs instead of waiting for them.
+        """
         try:
             self._executor.close(cancel)
         finally:

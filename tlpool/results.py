@@ -25,6 +25,17 @@ class Param(msgspec.Struct, frozen=True):
 
 
 class Status(enum.StrEnum):
+    """How a job or one of its kernels ended. Each member equals its name in lower case, as in `"built"`.
+
+    Attributes:
+        BUILT: It was compiled, and is now in the cache.
+        CACHED: It was in the cache or the remote already, or another job built the same kernel.
+        FAILED: The job raised an exception, or a compiler refused the kernel.
+        TIMEOUT: Its deadline passed.
+        CRASHED: Its process died, or it was lost each time that it ran.
+        CANCELLED: It was cancelled. Only a report has this, since a future raises `CancelledError`.
+    """
+
     BUILT = "built"
     CACHED = "cached"
     FAILED = "failed"
@@ -34,6 +45,7 @@ class Status(enum.StrEnum):
 
     @property
     def ok(self) -> bool:
+        """Whether this is `BUILT` or `CACHED`."""
         return self in (Status.BUILT, Status.CACHED)
 
 
@@ -49,7 +61,26 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Artifact:
-    """One kernel of a job. `path` is its cache entry, or None if it was not built."""
+    """One kernel that a job asked for.
+
+    The last four figures are `None` where they are not known, as for a kernel that stock TileLang built.
+
+    Attributes:
+        status: How its build ended.
+        name: The name of its `PrimFunc`.
+        error: Why it was not built. The first line states the cause.
+        key: The hash under which TileLang looks it up.
+        path: Its folder in the cache, or `None` if it was not built.
+        params: Its parameters, each with a `dtype` and a `shape`. A symbolic dimension is given by its
+            name, and a scalar has the shape `()`.
+        arch: The architecture that it was compiled for, such as `"sm_90a"`.
+        backend: TileLang's execution backend, such as `"tvm_ffi"`.
+        config: Which config of an `@autotune` call it is, as text.
+        registers: The registers that each thread uses.
+        shared_memory: The bytes of shared memory that each block uses, static and dynamic.
+        spills: The bytes that each thread spills from its registers.
+        threads: The threads of each block.
+    """
 
     status: Status
     name: str
@@ -57,9 +88,9 @@ class Artifact:
     key: str | None = None
     path: Path | None = None
     params: tuple[Param, ...] = ()
-    arch: str | None = None  # what it was compiled for, which a kernel may fix itself
+    arch: str | None = None
     backend: str | None = None
-    config: str | None = None  # which `@autotune` config this is
+    config: str | None = None
     registers: int | None = None
     shared_memory: int | None = None
     spills: int | None = None
@@ -69,11 +100,12 @@ class Artifact:
 
     @property
     def ok(self) -> bool:
+        """Whether the kernel is in the cache."""
         return self.status.ok
 
     @property
     def source(self) -> str | None:
-        """The device source, read from the entry."""
+        """The generated device source, read from the cache, or `None` if the kernel is not there."""
         return self._read("device_kernel.*")
 
     @property
@@ -87,7 +119,11 @@ class Artifact:
         return bool(self.backend == "cutedsl" and self.path and not (self.path / CUTEDSL_CUBIN).exists())
 
     def load(self) -> Any:
-        """The JITKernel. This imports tilelang."""
+        """Import TileLang, and return the kernel as its `JITKernel`. The pool may be closed by now.
+
+        Raises:
+            JobsFailed: The kernel was not built, or is no longer in the cache.
+        """
         if self._load is None:
             raise JobsFailed(f"Kernel {self.name} was not built ({self.status}): {self.error}")
         return self._load()
@@ -108,7 +144,20 @@ Artifact.__setstate__ = _unpickle  # type: ignore[attr-defined]
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Result:
-    """The end of one job on one GPU type. `seconds` is its running time by phase."""
+    """How one job ended on one GPU type.
+
+    Attributes:
+        job: The job.
+        gpu: The name of the GPU type.
+        status: That of its first kernel that was not built; otherwise `BUILT` if any was, else `CACHED`.
+            An `@autotune` call counts as well if any of its configs is.
+        artifacts: The kernels that it asked for.
+        error: Why it failed. The first line states the cause, and the rest says where.
+        log: What the job and TileLang printed meanwhile.
+        node: The machine that worked on it, or `None` if none had to.
+        seconds: Its running time in each phase that it had: `import`, `elaborate`, `lower`, `headers`,
+            `nvcc`, `ptxas`, `link`, and `pull` for a download from the remote.
+    """
 
     job: Job
     gpu: str
@@ -122,10 +171,16 @@ class Result:
 
     @property
     def ok(self) -> bool:
+        """Whether the status is `BUILT` or `CACHED`."""
         return self.status.ok
 
     def load(self) -> Any:
-        """The job's one JITKernel. This imports tilelang."""
+        """Import TileLang, and return the job's one kernel as its `JITKernel`.
+
+        Raises:
+            JobsFailed: The kernel was not built, or is no longer in the cache.
+            ValueError: The job has several kernels. Load one of its `artifacts`.
+        """
         if not self.ok:
             raise JobsFailed(_failure_line(self))
         if len(self.artifacts) != 1:
@@ -144,7 +199,21 @@ class TrialStatus(enum.StrEnum):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Trial:
-    """What became of one config. The latency is its launches' median, the spread their middle half."""
+    """What became of one config of a tuned job.
+
+    Attributes:
+        config: The keywords that were tried.
+        status: `"ok"` if it ran and agreed with the reference; `"wrong"` if its output differed; `"pruned"`
+            if it needs more than the GPU has; `"failed"` if it did not build or raised when launched;
+            `"timeout"` if it passed a deadline; or `"crashed"` if it faulted the GPU or killed its process.
+        latency_ms: The median time of its launches, in milliseconds, if its status is `"ok"`.
+        spread_ms: The interquartile range of those times.
+        launches: How many launches were timed.
+        error: Why its status is not `"ok"`.
+        key: The hash under which TileLang looks its kernel up, if it was built.
+        finalist: Whether it was among the best, which are checked again and timed side by side.
+        resumed: Whether it was read from the saved trials of an earlier run.
+    """
 
     config: Mapping[str, Any]
     status: TrialStatus
@@ -154,19 +223,30 @@ class Trial:
     error: str | None = None
     key: str | None = None
     finalist: bool = False
-    resumed: bool = False  # read from an earlier sweep's saved trials
+    resumed: bool = False
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Tuned(Result):
-    """A tuned job. Its one artifact is the winner, and its trials come best first."""
+    """The result of `Pool.tune`. It is a `Result` whose one artifact is the winner, so `load()` gives that.
+
+    Attributes:
+        config: The winning config, or `None` if no config passed.
+        latency_ms: The winner's median time, in milliseconds.
+        trials: What became of each config, best first.
+        partial: Whether a better config may exist, since some were not tried or could not be measured.
+        untried: How many configs have no trial.
+        checked: Whether outputs were compared with a reference.
+        card: The full name of the GPU that measured.
+        notes: Sentences on anything that you should know before you rely on the winner.
+    """
 
     config: Mapping[str, Any] | None = None
     latency_ms: float | None = None
     trials: tuple[Trial, ...] = field(default=(), repr=False)
-    partial: bool = False  # some config was not tried or could not be measured, so a better one may exist
+    partial: bool = False
     untried: int = 0
-    checked: bool = False  # whether outputs were compared with a reference
+    checked: bool = False
     card: str | None = None
     notes: tuple[str, ...] = ()
     _progress: tuple[tuple[float, float], ...] = field(
@@ -183,16 +263,25 @@ def config_text(config: Mapping[str, Any]) -> str:
 
 @dataclass(frozen=True)
 class Report:
+    """The results of `Pool.warm`. Printing it gives a summary of one line.
+
+    Attributes:
+        results: One result for each job and GPU type.
+        seconds: How long the whole call took.
+    """
+
     results: Sequence[Result]
     seconds: float = 0.0
 
     @property
     def counts(self) -> dict[str, int]:
+        """How many results have each status, as in `{"built": 3, "cached": 1, "failed": 0, ...}`."""
         counts = Counter(result.status for result in self.results)
         return {status.value: counts[status] for status in Status}
 
     @property
     def ok(self) -> bool:
+        """Whether every job is built or cached."""
         return all(result.ok for result in self.results)
 
     def __str__(self) -> str:
@@ -201,6 +290,11 @@ class Report:
         return f"{counted(len(self.results), 'job')} in {self.seconds:.1f} s: {outcome}"
 
     def raise_for_failures(self) -> None:
+        """Do nothing if every job is built or cached.
+
+        Raises:
+            JobsFailed: Some are not. Its message names the first ten, with their causes.
+        """
         if bad := [result for result in self.results if not result.ok]:
             lines = [f"{len(bad)} of {len(self.results)} jobs were not built:", *map(_failure_line, bad[:10])]
             raise JobsFailed("\n  ".join(lines + ["..."] * (len(bad) > 10)))

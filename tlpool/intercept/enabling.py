@@ -33,9 +33,29 @@ def enable(
     on_miss: Literal["build", "warn", "fail"] = "build",
     trials: int | None = None,
 ) -> None:
-    """From now on the server builds each kernel that this process, or one that it starts, misses.
+    """Do for this process what `tlpool run` does for a program.
 
-    The options are those of `tlpool run`. A later call replaces them.
+    From now on, each kernel that the cache lacks is built by tlpool's server, which is started if need be.
+    That also holds for the Python processes that this one starts. If the server cannot build a kernel,
+    TileLang compiles it as usual. Call this before `import tilelang` if you can, so that the server starts
+    meanwhile. A later call replaces the options.
+
+    The cache, the remote, `address` and `timeout` may come from `[tool.tlpool]` in your `pyproject.toml`.
+    Its cache and remote are put into `os.environ`, where TileLang and child processes look for them.
+
+    Args:
+        gpu: Compile for this GPU type, on a machine that has none. No kernel can then be launched.
+        address: A Ray cluster to build on: its head's `"HOST:PORT"`, or `"auto"`.
+        timeout: The seconds that each kernel may take to compile, after which the call that asked for it
+            raises `TimeoutError`. By default there is no limit.
+        ahead: Recordings or sweep files whose kernels are built meanwhile, before they are asked for.
+        record: A recording to which each kernel that is asked for is added.
+        on_miss: What to do when the cache lacks a kernel: `"build"` it, `"warn"` and build it, or `"fail"`,
+            which ends the process.
+        trials: Have each `@tilelang.autotune` call try only so many configs, chosen by a model.
+
+    Raises:
+        SetupError: An argument, a setting or one of the files is bad.
     """
     from tlpool.core import recording
     from tlpool.intercept import recorder

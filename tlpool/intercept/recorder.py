@@ -22,10 +22,16 @@ from tlpool.wording import counted
 
 @contextlib.contextmanager
 def record(path: str | os.PathLike[str], *, replace: bool = False) -> Iterator[None]:
-    """Add to a recording each kernel that this process, or one that it starts, asks TileLang for.
+    """Note each kernel that a `with` block asks TileLang for, so that `tlpool warm` can build it elsewhere.
 
-    With `replace`, they take the place of what the recording held, unless the block raises.
-    Raises SetupError at the end if there was none, or if one could not be noted.
+    The kernels of the Python processes that the block starts are noted too. TileLang compiles as usual.
+
+    Args:
+        path: The recording, whose name usually ends in `.tlrec`. An existing one is added to.
+        replace: Whether the kernels take the place of what the recording held, unless the block raises.
+
+    Raises:
+        SetupError: The file is not a recording, the block asked for no kernel, or one could not be noted.
     """
     finder = Finder(("tilelang",), attach.importing)
     with (replacing if replace else appending)(Path(path)) as file, new_session(file, None) as journal:

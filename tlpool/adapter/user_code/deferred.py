@@ -58,9 +58,18 @@ def jit(func: Callable[..., Any], /, **options: Any) -> Deferred: ...
 @overload
 def jit(**options: Any) -> Callable[[Callable[..., Any]], Deferred]: ...
 def jit(func: Callable[..., Any] | None = None, /, **options: Any) -> Any:
-    """Like `tilelang.jit`, with the same options and cache keys, but TileLang is imported on first use.
+    """Decorate a kernel function like `tilelang.jit`, but import TileLang only when the kernel is used.
 
-    `T` and `tilelang` are then bound in the function's module, unless it has its own.
+    The cache keys are the same. At that first use, `T` and `tilelang` are bound in the function's module,
+    unless it has its own.
+
+    Args:
+        func: The kernel function, when this is written as `@tlpool.jit` with no options.
+        **options: Those of `tilelang.jit`: `out_idx`, `target`, `target_host`, `execution_backend`,
+            `verbose`, `pass_configs`, `debug_root_path` and `compile_flags`.
+
+    Returns:
+        An object that becomes the jit function at its first call or attribute access.
     """
     for name in options:
         if name not in OPTIONS:
