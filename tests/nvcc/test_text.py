@@ -116,6 +116,25 @@ def test_ptx_that_is_not_understood_is_not_cut(extra):
         ptx.split(f"{HEADER}.visible .entry {merge.tag(0)}k()\n{{\n}}\n{extra}", [merge.parse(source())])
 
 
+def test_code_in_the_header_is_not_copied_to_each_module():
+    with pytest.raises(ptx.Unsplittable, match="no header"):
+        ptx.split(f".global .b8 a[1];\n{HEADER}.entry {merge.tag(0)}k()\n{{\n}}\n", [merge.parse(source())])
+
+
+@pytest.mark.parametrize("line", [".loc 1 2 3", ".loc 2 2 3, function_name $L__info_string0"])
+def test_ptx_that_ends_before_its_files_or_strings_is_not_cut(line):
+    text = f'{HEADER}.visible .entry {merge.tag(0)}k()\n{{\n{line}\n}}\n.file 2 "k.cu"\n'
+    with pytest.raises(ptx.Unsplittable, match="is not declared"):
+        ptx.split(text, [merge.parse(source())])
+
+
+@pytest.mark.parametrize(("start", "piece"), [(".func f() {", "/* "), (".global ", "a"), ("", ".global ")])
+def test_a_long_run_of_one_token_is_read_once(start, piece):
+    """Reading on from each of them would take hours."""
+    with pytest.raises(ptx.Unsplittable):
+        ptx.split(f"{HEADER}{start}{piece * 1_000_000}(;", [merge.parse(source())])
+
+
 @pytest.mark.parametrize(
     ("steps", "flags"),
     [

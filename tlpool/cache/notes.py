@@ -11,6 +11,7 @@ from pathlib import Path
 import msgspec
 
 from tlpool.cache.store import OWN_FOLDER, Cache, CacheError
+from tlpool.core import decoding
 from tlpool.core.request import Request, Usage
 
 FORMAT_VERSION = 1
@@ -25,11 +26,16 @@ class Note(msgspec.Struct, frozen=True):
     unbuildable: dict[str, str] = {}  # the configs of its `@autotune` call that failed: the cause by key
 
 
+_NOTE = msgspec.msgpack.Decoder(Note)
+
+
 def decode(data: bytes) -> Note | None:
+    """None if it is damaged. Another format's notes belong in another folder."""
     try:
-        return msgspec.msgpack.decode(data, type=Note)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        note = decoding.from_msgpack(data, _NOTE)
+    except ValueError:
         return None
+    return note if note.version == FORMAT_VERSION and not note.request.flaw() else None
 
 
 def read(cache: Cache, key: str) -> Note | None:
@@ -49,7 +55,10 @@ def read_all(cache: Cache) -> Iterator[Note]:
 
 
 def write(cache: Cache, note: Note) -> None:
-    put(cache, f"{FOLDER}/{note.request.key}", msgspec.msgpack.encode(note))
+    try:
+        put(cache, f"{FOLDER}/{note.request.key}", msgspec.msgpack.encode(note))
+    except UnicodeEncodeError as error:
+        raise CacheError(f"The kernel cannot be noted, since {error.object[:200]!a} is not UTF-8.") from None
 
 
 def write_all(cache: Cache, notes: Iterable[Note]) -> None:

@@ -5,9 +5,9 @@
 
 import contextlib
 import fcntl
+import functools
 import hashlib
 import os
-import re
 import stat
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ from typing import BinaryIO, TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from tlpool.core import recorded_gpus
+from tlpool.core import decoding, gpus, recorded_gpus
 from tlpool.core import recording_frames as frames
 from tlpool.core.gpus import Profile
 from tlpool.core.recording_frames import START, Record, RecordKind
@@ -27,7 +27,7 @@ from tlpool.errors import SetupError, errors_named
 
 SUFFIX = ".tlrec"
 
-_ENTRY = re.compile(r"\w[\w.-]*/\w[\w.-]*/kernels/([0-9a-f]{64})")
+_bare_type = functools.lru_cache(64)(gpus.exact)
 
 _Body = TypeVar("_Body")
 _Identity = tuple[str, str, tuple[str, ...]]
@@ -45,6 +45,18 @@ class RecordedKernel(msgspec.Struct, frozen=True):
 
     def identity(self) -> _Identity:
         return self.gpu.name, self.request.key, self.request.callbacks
+
+    def flaw(self) -> str | None:
+        """As `Request.flaw`."""
+        try:
+            _bare_type(self.gpu.arch)
+        except SetupError:
+            return f"names the unknown architecture {self.gpu.arch[:200]!r}"
+        if self.cache_dir is not None and not all(self.cache_dir.split(os.pathsep)):
+            return "names a cache with an empty path"
+        if not decoding.are_paths([self.cache_dir or "", *self.headers, *self.env, *self.env.values()]):
+            return "holds a path or a variable that no program can have"
+        return self.request.flaw()
 
 
 class _Revision(msgspec.Struct, frozen=True):
@@ -155,7 +167,9 @@ class RecordingReader:
         kernels: dict[_Identity, RecordedKernel] = {}
         for kind, body, _ in records:
             if kind is RecordKind.KERNEL:
-                kernel = _checked(self._path, _decode(self._path, body, RecordedKernel))
+                kernel = _decode(self._path, body, RecordedKernel)
+                if flaw := kernel.flaw():
+                    raise SetupError(f"{self._path}: a record {flaw}. Record it again, with --replace.")
                 kernels[kernel.identity()], self.known[kernel.identity()] = kernel, _Known.of(kernel)
             elif kind is RecordKind.HEADER:
                 content = _decode(self._path, body, bytes)
@@ -280,18 +294,6 @@ def _shared(path: Path) -> Iterator[BinaryIO]:
 
 def _decode(path: Path, body: memoryview, kind: type[_Body]) -> _Body:
     try:
-        return msgspec.msgpack.decode(body, type=kind)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise SetupError(f"{path}: a record cannot be understood: {error}.") from None
-
-
-def _checked(path: Path, kernel: RecordedKernel) -> RecordedKernel:
-    request = kernel.request
-    for key, entry in zip(
-        (request.key, *request.aliases), (request.entry, *request.alias_entries), strict=True
-    ):
-        if not (found := _ENTRY.fullmatch(entry)) or found[1] != key:
-            raise SetupError(f"{path}: a record names {entry!r}, which is not its cache entry.")
-    if any("\0" in name for name in request.context.headers):
-        raise SetupError(f"{path}: a record names a header that no file can be.")
-    return kernel
+        return decoding.from_msgpack(body, msgspec.msgpack.Decoder(kind))
+    except ValueError as error:
+        raise SetupError(f"{path}: a record cannot be understood: {str(error)[:200]}.") from None

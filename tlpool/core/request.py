@@ -8,10 +8,15 @@ from typing import Any
 
 import msgspec
 
+from tlpool.core import decoding
 from tlpool.core.build_context import BuildContext
 from tlpool.results import Param
 
 PARAMS_SHOWN = 3
+MAX_TIR_BYTES = 128 << 20  # in either form
+
+_ENTRY = re.compile(r"\w[\w.-]{0,254}/\w[\w.-]{0,254}/kernels/([0-9a-f]{64})", re.ASCII)
+_BEST_RATIO = 1032  # deflate's
 
 
 class Usage(msgspec.Struct, frozen=True):
@@ -63,7 +68,7 @@ class Request(msgspec.Struct, frozen=True):
     @property
     def kind(self) -> str:
         """TileLang's name for the target's kind."""
-        found = re.search(r'"kind": ?"(.+?)"', re.sub(r'"host": ?{.*?}', "", self.target))
+        found = re.search(r'"kind": ?"(.+?)"', re.sub(r'"host": ?{[^}]*}?', "", self.target))
         return found[1] if found else self.target
 
     @property
@@ -81,7 +86,7 @@ class Request(msgspec.Struct, frozen=True):
     def flags(self) -> list[str]:
         """The user's compiler flags, word by word."""
         given = (self.compile_flags, (self.pass_configs or {}).get("tl.device_compile_flags"))
-        lists = ([flags] if isinstance(flags, str) else flags or [] for flags in given)
+        lists = (flags if isinstance(flags, list | tuple) else [flags] for flags in given if flags)
         return [word for flags in lists for flag in flags for word in split(str(flag))]
 
     def __str__(self) -> str:
@@ -89,8 +94,32 @@ class Request(msgspec.Struct, frozen=True):
 
     def holds(self, path: str) -> bool:
         """Whether a file path is part of the key."""
-        tir = zlib.decompress(self.tir).decode().replace("\\/", "/")  # TVM's JSON escapes slashes
+        tir = ""
+        with contextlib.suppress(zlib.error, ValueError):  # its build says that it is damaged
+            tir = zlib.decompress(self.tir).decode().replace("\\/", "/")  # TVM's JSON escapes slashes
         return path in f"{tir}{self.compile_flags}{self.pass_configs}"
+
+    def flaw(self) -> str | None:
+        """Of one that was read from a file or a socket: what it has that no real one does, as a predicate."""
+        for key, entry in zip((self.key, *self.aliases), (self.entry, *self.alias_entries), strict=True):
+            if not (found := _ENTRY.fullmatch(entry)) or found[1] != key:
+                return f"names {entry[:200]!r}, which is not its cache entry"
+        if not decoding.are_paths(self.context.headers):
+            return "names a header that no file can be"
+        if not decoding.is_json([self.out_idx, self.pass_configs]):
+            return "holds options that TileLang cannot have been given"
+        if any(_inflates_past(each, MAX_TIR_BYTES) for each in (self.tir, self.script)):
+            return f"holds more than the limit of {MAX_TIR_BYTES >> 20} MiB of TIR"
+        return None
+
+
+def _inflates_past(data: bytes, limit: int) -> bool:
+    inflater, size = zlib.decompressobj(), 0
+    with contextlib.suppress(zlib.error):
+        for at in range(0, len(data), 4096) if len(data) * _BEST_RATIO > limit else ():
+            if (size := size + len(inflater.decompress(data[at : at + 4096]))) > limit or inflater.eof:
+                break
+    return size > limit
 
 
 def signature(name: str, params: tuple[Param, ...]) -> str:

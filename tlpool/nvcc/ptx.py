@@ -6,15 +6,17 @@ from dataclasses import dataclass
 
 from tlpool.nvcc import merge
 
-_HEADER = re.compile(r".*?^\.address_size \d+\n", re.S | re.M)
+_HEADER = re.compile(r"(?:[ \t]*+(?://[^\n]*|\.(?:version|target) [^\n]*)?\n)*+\.address_size \d+\n")
 _GAP = re.compile(r"(?:\s+|//[^\n]*)*+")
 _FILE = re.compile(r'\.file\s+(\d+) "([^\n]*)\n')
 # Inline assembly puts braces anywhere, so they are counted, outside comments and strings.
 _TOP_TOKEN = re.compile(r'//[^\n]*|"[^"\n]*"|([{;])')
-_INNER_TOKEN = re.compile(r'//[^\n]*|/\*.*?\*/|"[^"\n]*"|([{}])', re.S)
+_INNER_TOKEN = re.compile(r'//[^\n]*|/\*.*?(?:\*/|\Z)|"[^"\n]*"|([{}])', re.S)
 _NAME = r"[A-Za-z_$][\w$]*"
 _FUNCTION = re.compile(rf"(?:\.\w+\s+)*?\.(entry|func)\s*(?:\([^)]*\)\s*)?({_NAME})")
-_VARIABLE = re.compile(rf"(?:\.\w+\s+)*?\.(global|const|shared)\s[^=;]*?({_NAME})\s*(?:\[\d*\]\s*)*[=;]")
+_VARIABLE = re.compile(
+    rf"(?>(?:\.\w+\s+)*?\.(global|const|shared)\s)[^=;]*?(?<![\w$])({_NAME}+)\s*+(?:\[\d*\]\s*)*+[=;]"
+)
 _DEBUG_STRING = re.compile(r"(\$L__info_string\d+):\n(?:\.b8 [^\n]*\n)*")
 _FILE_USE = re.compile(r"(\.loc\s+|, inlined_at )(\d+)")
 _HEADER_CONSTANT = re.compile(r"\.global \.align 1 \.b8 _ZN\d+_INTERNAL_\w+\[1\];")
@@ -133,8 +135,10 @@ def _with_debug_part(code: str, files: dict[str, str], strings: dict[str, str]) 
     # ptxas lists the files in turn but keeps their numbers, so those must run from 1 with no gap.
     numbers: dict[str, int] = {}
     text = _FILE_USE.sub(lambda use: f"{use[1]}{numbers.setdefault(use[2], len(numbers) + 1)}", code)
-    text += "\n" + "".join(f'\t.file\t{new} "{files[old]}\n' for old, new in numbers.items() if old in files)
     used_strings = set(re.findall(r"\$L__info_string\d+", code))
+    if lost := (numbers.keys() - files.keys()) | (used_strings - strings.keys()):  # they come last in the PTX
+        raise Unsplittable(f"the file or string {min(lost)[:60]} is not declared")
+    text += "\n" + "".join(f'\t.file\t{new} "{files[old]}\n' for old, new in numbers.items())
     if used_strings:
         section = "".join(string for label, string in strings.items() if label in used_strings)
         text += f"\t.section\t.debug_str\n\t{{\n{section}\n\t}}\n"

@@ -60,7 +60,7 @@ class ServerConnection:
 
     def _next(self) -> protocol.FromServer:
         with _as_lost():
-            reply: protocol.FromServer = _REPLY.decode(framing.receive(self._channel))
+            reply: protocol.FromServer = _REPLY.decode(framing.receive(self._channel, protocol.MAX_BYTES))
         return reply
 
 
@@ -90,6 +90,8 @@ def _as_lost() -> Iterator[None]:
     except (OSError, subprocess.SubprocessError) as error:
         reason = getattr(error, "strerror", None) or error
         raise ServerLost(f"The server in {folder.path()} cannot be reached: {reason}.") from error
+    except (framing.BadMessage, framing.TooLarge) as error:
+        raise ServerLost(f"The server's answer cannot be understood: {error}.") from error
     except SetupError as error:
         raise ServerLost(str(error)) from error
 

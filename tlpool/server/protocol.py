@@ -5,6 +5,7 @@ import socket
 import struct
 
 from tlpool.cache.remote.settings import RemoteSettings
+from tlpool.core import decoding
 from tlpool.core.messages import Call, Cancel, Code, Heartbeat, Message
 from tlpool.core.recording import RecordedKernel
 
@@ -32,6 +33,17 @@ class Submit(Message, frozen=True):
     timeout: float
     priority: int
     recorded: tuple[str, RecordedKernel] | None  # with its recording's name
+
+    def __post_init__(self) -> None:
+        """msgspec runs this as it decodes. All clients share a dispatcher, so none may hand it nonsense."""
+        terms, given = self.terms, self.call.environment
+        if not (terms.roots and terms.destination and self.timeout > 0):
+            raise ValueError("a job lacks a cache, or a positive timeout")
+        paths = [*terms.roots, *terms.destination, given.cwd or "", *given.env, *given.env.values()]
+        if not decoding.are_paths(paths):
+            raise ValueError("a job holds a path or a variable that no program can have")
+        if self.recorded and (flaw := self.recorded[1].flaw()):
+            raise ValueError(f"a job {flaw}")
 
 
 class Done(Message, frozen=True):

@@ -146,7 +146,11 @@ REFUSED = {
     "a damaged entry": ([member(Entry(GOOD.path, {**GOOD.files, "executable.so": b"x"}))], "recorded size"),
     "a deep manifest": ([member(Entry(GOOD.path, {"manifest.json": b"[" * 10**5}))], "understood"),
     "a misnamed lone file": ([member(binary("z", old=True), files=[("x", b"x")])], "not one file"),
-    "a note that points outside": ([member(ESCAPING_NOTE)], "another entry"),
+    "a note that points outside": ([member(ESCAPING_NOTE)], "cannot be understood"),
+    "a note under another key": (
+        [member(note("a"), files=[(caches.key("a"), *note("b").files.values())])],
+        "another entry",
+    ),
     "a stated size past the limit": ([record(b"x", size=(256 << 20) + 1)], "limit of 256 MiB"),
     "a size that is understated": ([record(bytes(1 << 20), size=9000)], "size that it states"),
     "a size that is overstated": ([record(b"x", size=9000)], "size that it states"),
