@@ -12,6 +12,7 @@ from tlpool.core.messages import Entry
 from tlpool.results import Param
 
 MARK_FILE = "tlpool.json"  # in a tuning result, where TileLang ignores it
+MARK_VERSION = 1
 _FUNCTIONS = (
     re.compile(rb"__global__ void (?:__\w+__\([^)]*\) )*(\w+)\("),  # CUDA and HIP
     re.compile(rb"@cute\.kernel\s+def (\w+)\("),
@@ -29,6 +30,10 @@ class WinnerMark(msgspec.Struct, frozen=True):
     job: str = ""  # as text. Early marks lack this and the next
     identity: str = ""
     tried: int = 0  # how many configs, if that was only a part of the space
+
+
+class _Versioned(msgspec.Struct):
+    version: int
 
 
 def tells(file_name: str) -> bool:
@@ -93,7 +98,10 @@ def symbol_versions(entry: Entry) -> frozenset[str]:
 
 
 def tuned_by_tlpool(entry: Entry) -> WinnerMark | None:
+    """A newer mark counts as another card's, so that its result is neither replaced nor taken for a type."""
     with contextlib.suppress(KeyError, ValueError, msgspec.DecodeError, RecursionError):
+        if (version := msgspec.json.decode(entry.files[MARK_FILE], type=_Versioned).version) > MARK_VERSION:
+            return WinnerMark(version, f"an unknown card (format {version} needs a newer tlpool)", "")
         return msgspec.json.decode(entry.files[MARK_FILE], type=WinnerMark)
     return None
 

@@ -65,4 +65,6 @@ def decode(data: bytes) -> BuildContext:
     with contextlib.suppress(ValueError, LookupError, TypeError, RecursionError):
         if (document := json.loads(data))["version"] == FORMAT_VERSION:
             return msgspec.convert(document, BuildContext)
+        if document["version"] > FORMAT_VERSION:
+            return BuildContext(variables={FILE: f"format {document['version']} needs a newer tlpool"})
     return BuildContext(variables={FILE: "not readable"})

@@ -58,8 +58,8 @@ def test_a_signed_object_is_refused_under_another_name(other):
         objects.decode(NAME._replace(**other), SIGNED, b"key")
 
 
-def test_every_cut_and_every_flipped_byte_is_damage():
-    for at in range(len(SIGNED)):
+def test_every_cut_and_every_flipped_byte_but_the_version_is_damage():
+    for at in set(range(len(SIGNED))) - {SIGNED.index(b"1\n")}:
         for data in (SIGNED[:at], SIGNED[:at] + bytes([SIGNED[at] ^ 4]) + SIGNED[at + 1 :]):
             with pytest.raises(ObjectDamaged):
                 objects.decode(NAME, data, b"key")

@@ -10,6 +10,7 @@ The record holds the object's name, so that a signed object cannot be passed off
 
 import hashlib
 import hmac
+import re
 from typing import Annotated, NamedTuple
 
 import msgspec
@@ -39,6 +40,12 @@ class ObjectRefused(Exception):
 
 class ObjectUnsigned(ObjectRefused):
     """It is whole, and a signed copy would serve all who can use it."""
+
+
+class ObjectTooNew(ObjectRefused):
+    """A later tlpool may use it, so it is neither replaced nor removed."""
+
+    state = "of a newer format"
 
 
 class ObjectDamaged(ObjectRefused):
@@ -71,6 +78,8 @@ def encode(name: ObjectName, packed: Packed, key: bytes) -> bytes:
 
 def decode(name: ObjectName, data: bytes, key: bytes) -> Packed:
     """Raises only ObjectRefused. With a key, nothing is inflated or parsed until the signature is checked."""
+    if (first := re.match(rb"tlpool object (\d{1,9})\n", data)) and int(first[1]) > FORMAT_VERSION:
+        raise ObjectTooNew(f"its format {int(first[1])} needs a newer tlpool")
     _check_size(len(data) - _RECORD_AT - records.SIZES.size, 0)
     signature, record = data[_SIGNATURE_AT:_RECORD_AT], data[_RECORD_AT:]
     start = _FIRST_LINE + hashlib.sha256(data[_SIGNATURE_AT:]).digest()
