@@ -3,13 +3,16 @@
 import hashlib
 import json
 import logging
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
+import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from bench.fuzz.mutations import bomb
 from tests.support import caches, commands, stock
 from tlpool import Job, Result, SetupError, Status
 from tlpool.core import gpus, recording
@@ -222,6 +225,49 @@ def test_a_record_cannot_point_outside_the_cache(tmp_path):
     with pytest.raises(SetupError, match="not its cache entry"):
         written(tmp_path / "a", [replace(KERNELS[0], request=request)])
         recording.read(tmp_path / "a")
+
+
+def asking(**changes):
+    return replace(KERNELS[0], request=replace(KERNELS[0].request, **changes))
+
+
+@pytest.mark.parametrize(
+    ("kernel", "why"),
+    [
+        (replace(KERNELS[0], gpu=replace(KERNELS[0].gpu, arch="sm_")), "unknown architecture"),
+        (replace(KERNELS[0], cache_dir="/a\0"), "a path or a variable"),
+        (replace(KERNELS[0], env={"NVCC_APPEND_FLAGS": "\0"}), "a path or a variable"),
+        (asking(pass_configs={"a": {(): 1}}), "options"),
+        (asking(out_idx=json.loads("[" * 100 + "]" * 100)), "options"),
+        (asking(out_idx=b"bytes"), "options"),
+    ],
+)
+def test_a_record_that_no_program_makes_is_refused(tmp_path, kernel, why):
+    with pytest.raises(SetupError, match=why):
+        recording.read(written(tmp_path / "a", [kernel]))
+
+
+@pytest.mark.parametrize(
+    ("change", "why"),
+    [
+        (lambda: {"tir": bomb()}, "limit of 128 MiB of TIR"),
+        (lambda: {"script": bomb()}, "limit of 128 MiB of TIR"),
+        (lambda: {"out_idx": msgspec.Raw(b"\xdd\0\1\0\0" * 500 + bytes(1 << 16))}, "cannot be understood"),
+    ],
+)
+def test_a_small_record_cannot_take_much_memory(tmp_path, change, why):
+    path = written(tmp_path / "a", [asking(**change())])
+    tracemalloc.start()
+    with pytest.raises(SetupError, match=why):
+        recording.read(path)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 32 << 20
+
+
+def test_what_only_a_build_can_refuse_is_no_error_before_it():
+    request = asking(tir=b"not deflated", pass_configs={"tl.device_compile_flags": 5}).request
+    assert (request.flaw(), request.flags, request.holds("/a")) == (None, ["5"], False)
 
 
 def test_it_carries_its_gpu_type_and_refuses_another(tmp_path):

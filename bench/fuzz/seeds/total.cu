@@ -1,0 +1,24 @@
+#if defined(_MSC_VER) && !defined(__clang__) && _MSC_VER < 1940
+#define _tl_orig_alignas alignas
+#define alignas(N) _tl_orig_alignas((N) <= 64 ? (N) : 64)
+#include <cuda.h>
+#undef alignas
+#define alignas _tl_orig_alignas
+#endif
+#include <tl_templates/cuda/reduce.h>
+#include <tl_templates/cuda/scan.h>
+#include <tl_templates/cuda/ldsm.h>
+#include <tl_templates/cuda/threadblock_swizzle.h>
+#include <tl_templates/cuda/debug.h>
+#ifdef ENABLE_BF16
+#include <tl_templates/cuda/cuda_bf16_fallbacks.cuh>
+#endif
+
+extern "C" __global__ void total_kernel(const half_t* __restrict__ x, half_t* __restrict__ y);
+extern "C" __global__ void __launch_bounds__(32, 1) total_kernel(const half_t* __restrict__ x, half_t* __restrict__ y) {
+  extern __shared__ __align__(1024) half_t held[];
+  held[((int)threadIdx.x)] = x[((int)threadIdx.x)];
+  __syncthreads();
+  y[((int)threadIdx.x)] = (held[(31 - ((int)threadIdx.x))] + held[((int)threadIdx.x)]);
+}
+
