@@ -20,17 +20,17 @@ RESULT = "job gpu status artifacts error log node seconds"
 TUNED = "config latency_ms trials partial untried checked card notes"
 TRIAL = "config status latency_ms spread_ms launches error key finalist resumed"
 MEMBERS = {
-    "Artifact": f"{ARTIFACT} ok source host_source load",
+    "Artifact": f"{ARTIFACT} ok source host_source load repro_command",
     "Job": "kernel args kwargs out_idx pass_configs compile_flags execution_backend",
     "JobsFailed": "",
     "Pool": "submit warm tune close",
     "Report": "results seconds counts ok raise_for_failures",
-    "Result": f"{RESULT} ok load",
+    "Result": f"{RESULT} ok load repro_command",
     "SetupError": "",
     "Status": "BUILT CACHED FAILED TIMEOUT CRASHED CANCELLED ok",
     "Tensor": "shape dtype strides",
-    "Trial": TRIAL,
-    "Tuned": f"{RESULT} {TUNED} ok load",
+    "Trial": f"{TRIAL} repro_command",
+    "Tuned": f"{RESULT} {TUNED} ok load repro_command",
 }
 SIGNATURES = {
     "Job": "kernel, args=(), kwargs=<factory>, *, out_idx=None, pass_configs=None, compile_flags=None, "
@@ -40,7 +40,7 @@ SIGNATURES = {
     "grid": "kernel, axes, args=(), kwargs=None, **options",
     "jit": "func=None, /, **options",
     "record": "path, *, replace=False",
-    "Pool": "gpus=None, cache_dir=None, address=None, workers=None, timeout=300.0, *, batch=True, "
+    "Pool": "gpus=None, cache_dir=None, address=None, workers=None, timeout=None, *, batch=True, "
     "placement='default', wait=0, replicate=False, server=False, remote=None, remote_read_only=False",
     "Pool.submit": "self, job, gpu=None, timeout=None, priority=0",
     "Pool.warm": "self, jobs, gpus=None, timeout=None, priority=0, *, on_result=None",
@@ -71,6 +71,7 @@ FLAGS = {
     "cache unpack": "--cache-dir --dry-run",
     "cache push": f"{SHARED} --remote",
     "cache pull": f"{SHARED} --remote",
+    "repro": "-o --output --pdb",
     "gpus": "--dump",
     "doctor": "-g --gpu --cache-dir --address --placement",
 }
@@ -116,7 +117,7 @@ def test_commands_and_flags():
         }
         for name, command in commands.by_name().items()
     }
-    assert found == {name: words(flags) for name, flags in FLAGS.items()}
+    assert found == {name: words(f"{flags} -v --verbose") for name, flags in FLAGS.items()}
 
 
 @pytest.mark.parametrize("table", SWEEP_KEYS)
@@ -137,8 +138,9 @@ def test_report_fields(tmp_path):
     built, tuned = document["results"]
     assert (document.keys(), document["version"]) == (words("version seconds counts results"), 1)
     assert document["counts"].keys() == set(Status)
-    assert (built.keys(), tuned.keys()) == (words(RESULT), words(f"{RESULT} {TUNED}"))
-    assert (built["artifacts"][0].keys(), tuned["trials"][0].keys()) == (words(ARTIFACT), words(TRIAL))
+    assert (built.keys(), tuned.keys()) == (words(f"{RESULT} repro"), words(f"{RESULT} {TUNED} repro"))
+    assert built["artifacts"][0].keys() == words(f"{ARTIFACT} repro")
+    assert tuned["trials"][0].keys() == words(f"{TRIAL} repro")
     assert built["artifacts"][0]["params"] == [{"dtype": "float16", "shape": [1, "n"]}]
     columns = (tmp_path / "r.csv").read_text().splitlines()[0].split(",")
     assert columns == f"job gpu {TRIAL} winner partial checked".split()

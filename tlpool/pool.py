@@ -4,19 +4,18 @@ import atexit
 import itertools
 import os
 import queue
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, Literal, Self
 
-from tlpool.adapter import environment
-from tlpool.cache.remote import settings
-from tlpool.cache.store import Cache, roots_from
+from tlpool.adapter import environment, toolchain
+from tlpool.core import debug_log
 from tlpool.core import gpus as profiles
 from tlpool.core.gpus import Profile
 from tlpool.dispatch import unbuildable
+from tlpool.dispatch.destination import Destination
 from tlpool.dispatch.dispatcher import Dispatcher
 from tlpool.dispatch.executor import DEFAULT_TIMEOUT, Executor, JobGroup, JobTaker, cancel_all
 from tlpool.dispatch.job_state import JobFuture
@@ -27,6 +26,7 @@ from tlpool.jobs import MAX_JOBS, Job, check_count, not_a_job
 from tlpool.process import capacity, limits, scratch
 from tlpool.results import Report, Result, Tuned
 from tlpool.server import client, connection
+from tlpool.sources import project
 
 Gpu = str | os.PathLike[str] | Profile
 
@@ -73,7 +73,7 @@ class Pool:
         cache_dir: str | os.PathLike[str] | None = None,
         address: str | None = None,
         workers: int | None = None,
-        timeout: float = DEFAULT_TIMEOUT,
+        timeout: float | None = None,
         *,
         batch: bool = True,
         placement: Literal["default", "pinned", "any"] = "default",
@@ -85,13 +85,15 @@ class Pool:
     ) -> None:
         if workers is not None and (not isinstance(workers, int) or workers < 1):
             raise SetupError(f"The number of workers must be a whole number of at least 1, not {workers!r}.")
+        debug_log.start()
         environment.forwarded()
-        timeout = limits.checked_timeout(timeout)
-        self._gpus = _resolve_all(gpus) or [profiles.default(environment.setting("TILELANG_DEFAULT_TARGET"))]
-        cache = Cache(roots_from(cache_dir or environment.setting("TILELANG_CACHE_DIR")))
-        shared = settings.current(remote, remote_read_only)
+        seconds = limits.checked_timeout(project.timeout(timeout, DEFAULT_TIMEOUT).value)
+        self._gpus = _resolve_all(gpus) or project.gpus().value
+        cache, shared = project.cache(cache_dir or None), project.remote(remote, remote_read_only)
         cache.open()
-        env, on_cluster = dict(os.environ), uses_cluster(address)
+        address = address or ("" if server else address)  # asking for the server beats the file's cluster
+        cluster, env, on_cluster = project.address(address), dict(os.environ), uses_cluster(address)
+        toolchain.log()
         if not on_cluster and (replicate or wait or placement != "default"):
             raise SetupError("placement, wait and replicate need a cluster. Give its address.")
         if server and (on_cluster or workers or not batch):
@@ -104,14 +106,16 @@ class Pool:
             from tlpool.fleet.ray.fleet import ClusterFleet
 
             cores = workers or environment.cpu_limit(None)
-            return ClusterFleet(emit, cache, address, cores, batch, placement, wait)
+            with project.naming_the_file(cluster) as named:
+                return ClusterFleet(emit, cache, named, cores, batch, placement, wait)
 
         def make_own() -> JobTaker:
             return Dispatcher(make_fleet, replicate)
 
         served = client.ServerDispatcher(None, make_own) if server else None
         started_with = served.env if served else env
-        self._executor = Executor(cache, served or make_own(), timeout, started_with, bool(cache_dir), shared)
+        self._executor = Executor(cache, served or make_own(), seconds, started_with, bool(cache_dir), shared)
+        self._executor.destination = Destination(cache.roots, bool(cache_dir), project.cache_in_file())
         atexit.register(self._abort)
         try:
             for profile in self._gpus:
@@ -119,6 +123,7 @@ class Pool:
         except BaseException:
             self._abort()
             raise
+        project.warn_if_unknown_to_tilelang(cache_dir or None)
 
     def submit(
         self, job: Job, gpu: Gpu | None = None, timeout: float | None = None, priority: int = 0
@@ -286,9 +291,7 @@ def scratch_cache() -> tempfile.TemporaryDirectory[str]:
 
 
 def uses_cluster(address: str | None) -> bool:
-    return bool(address or os.environ.get("RAY_ADDRESS")) or (
-        "ray" in sys.modules and sys.modules["ray"].is_initialized()
-    )
+    return bool(project.address(address).value) or project.has_joined_ray()
 
 
 def uses_server(address: str | None, workers: int | None, batch: bool = True) -> bool:

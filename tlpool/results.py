@@ -59,8 +59,30 @@ class Span(NamedTuple):
     end: float
 
 
+class Repeatable:
+    """What may have failed in a build."""
+
+    __slots__ = ("_repro",)  # no field, so it is left out of pickles and copies
+
+    def repro_command(self) -> str | None:
+        """The shell command that repeats this failure in the foreground, with stock TileLang.
+
+        The job is saved in the pool's cache for it.
+
+        Returns:
+            The command, or `None` if no build failed, the cache cannot be written, or this object was
+            copied or pickled.
+        """
+        save: Callable[[], str | None] | None = getattr(self, "_repro", None)
+        return save() if save else None
+
+
+def set_repro(failed: Repeatable, save: Callable[[], str | None]) -> None:
+    object.__setattr__(failed, "_repro", save)
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Artifact:
+class Artifact(Repeatable):
     """One kernel that a job asked for.
 
     The last four figures are `None` where they are not known, as for a kernel that stock TileLang built.
@@ -143,7 +165,7 @@ Artifact.__setstate__ = _unpickle  # type: ignore[attr-defined]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Result:
+class Result(Repeatable):
     """How one job ended on one GPU type.
 
     Attributes:
@@ -182,7 +204,7 @@ class Result:
             ValueError: The job has several kernels. Load one of its `artifacts`.
         """
         if not self.ok:
-            raise JobsFailed(_failure_line(self))
+            raise JobsFailed(_failure_line(self) + _advice([self]))
         if len(self.artifacts) != 1:
             raise ValueError(f"{self.job} gave {len(self.artifacts)} kernels. Load one of result.artifacts.")
         return self.artifacts[0].load()
@@ -198,7 +220,7 @@ class TrialStatus(enum.StrEnum):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Trial:
+class Trial(Repeatable):
     """What became of one config of a tuned job.
 
     Attributes:
@@ -293,11 +315,12 @@ class Report:
         """Do nothing if every job is built or cached.
 
         Raises:
-            JobsFailed: Some are not. Its message names the first ten, with their causes.
+            JobsFailed: Some are not. Its message names the first ten, with their causes, and gives the
+                command that repeats the first.
         """
         if bad := [result for result in self.results if not result.ok]:
             lines = [f"{len(bad)} of {len(self.results)} jobs were not built:", *map(_failure_line, bad[:10])]
-            raise JobsFailed("\n  ".join(lines + ["..."] * (len(bad) > 10)))
+            raise JobsFailed("\n  ".join(lines + ["..."] * (len(bad) > 10)) + _advice(bad))
 
 
 def headline(error: str | None) -> str:
@@ -309,11 +332,18 @@ def _failure_line(result: Result) -> str:
     return f"{result.job} for {result.gpu}: {result.status}: {headline(result.error)}"
 
 
+def _advice(bad: Sequence[Result]) -> str:
+    first = next((result for result in bad if result.status is not Status.CANCELLED), None)
+    command = first and first.repro_command()
+    return f"\nTo repeat {first.job} in the foreground:\n  {command}" if first and command else ""
+
+
 class FailureRow(NamedTuple):
     """A job that was not built, or one bad config of a job that was."""
 
     label: str
     error: str
+    failed: Repeatable
 
 
 def failures_by_cause(results: Sequence[Result]) -> dict[str, list[FailureRow]]:
@@ -325,7 +355,7 @@ def failures_by_cause(results: Sequence[Result]) -> dict[str, list[FailureRow]]:
                 if trial.status is not TrialStatus.OK:
                     label = f"{result.job} for {result.gpu}, config {config_text(trial.config)}"
                     cause = f"{trial.status}: {headline(trial.error)}"
-                    groups.setdefault(cause, []).append(FailureRow(label, trial.error or ""))
+                    groups.setdefault(cause, []).append(FailureRow(label, trial.error or "", trial))
             continue
         bad: Sequence[Result | Artifact] = (
             [a for a in result.artifacts if not a.ok] if result.ok else [result]
@@ -333,6 +363,6 @@ def failures_by_cause(results: Sequence[Result]) -> dict[str, list[FailureRow]]:
         for item in bad:
             if item.status is not Status.CANCELLED:
                 config = f", config {item.config}" if isinstance(item, Artifact) else ""
-                failure = FailureRow(f"{result.job} for {result.gpu}{config}", item.error or "")
+                failure = FailureRow(f"{result.job} for {result.gpu}{config}", item.error or "", item)
                 groups.setdefault(f"{item.status}: {headline(item.error)}", []).append(failure)
     return dict(sorted(groups.items(), key=lambda group: -len(group[1])))

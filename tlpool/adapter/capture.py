@@ -42,6 +42,7 @@ class Recorder:
     captured: dict[str, Captured] = field(default_factory=dict)
     tuner: int | None = None
     config: str | None = None
+    only_config: str | None = None  # an `@autotune` call that has this config asks for no other
 
     def note(self, captured: Captured) -> None:
         if (request := captured.request).key not in self.captured:
@@ -168,8 +169,8 @@ def _tune(_stock: Any, tuner: Any, *_: Any, **__: Any) -> Any:
     good, errors = [], []
     recorder.tuner = next(tuners)
     try:
-        for config in configs:
-            recorder.config = ", ".join(f"{name}={value!r}" for name, value in config.items())
+        named = [(", ".join(f"{name}={value!r}" for name, value in each.items()), each) for each in configs]
+        for recorder.config, config in [pair for pair in named if pair[0] == recorder.only_config] or named:
             try:
                 good.append((config, compile_config(**versions.config_keywords(config))))
             except Exception as error:

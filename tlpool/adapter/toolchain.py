@@ -1,16 +1,20 @@
 """Which TileLang and which nvcc this machine would use, found without importing TileLang."""
 
 import importlib.metadata
+import logging
 import os
 import platform
 import re
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import msgspec
 
 from tlpool.adapter import environment, upstream
+from tlpool.adapter.releases import known
+from tlpool.core import debug_log
 from tlpool.core.gpus import Profile
 from tlpool.core.request import Request
 from tlpool.errors import SetupError
@@ -62,6 +66,16 @@ def folder_name(version: str) -> str:
 
 def describe() -> Toolchain:
     return Toolchain(version_of("tilelang"), nvcc_version(), platform.machine(), platform.libc_ver()[1])
+
+
+def log() -> None:
+    if debug_log.is_on(logging.INFO):
+        here = describe()
+        debug_log.info(
+            "toolchain: TileLang %s in %s, nvcc %s at %s, torch %s, Python %s at %s, %s, glibc %s",
+            *(here.tilelang, known.package_folder(), here.nvcc, find_nvcc(), version_of("torch")),
+            *(platform.python_version(), sys.executable, here.machine, here.glibc),
+        )
 
 
 def require(profile: Profile) -> None:

@@ -23,6 +23,7 @@ from tlpool.core.retry import UNSEEN, CacheRetry
 from tlpool.errors import SetupError
 
 OWN_FOLDER = "tlpool"  # beside TileLang's version folders
+DEFAULT_ROOT = "~/.tilelang/cache"
 STALE_SECONDS = 3600  # as TileLang: another machine may be writing a younger one
 YOUNG_SECONDS = 60  # NFS may hide another machine's files for this long
 
@@ -41,7 +42,7 @@ class Found(NamedTuple):
 def roots_from(setting: str | os.PathLike[str] | None) -> tuple[Path, ...]:
     """The roots in a path list like TILELANG_CACHE_DIR: all are read, and the first is written."""
     if setting is None:
-        setting = os.environ.get("TILELANG_CACHE_DIR", "~/.tilelang/cache")
+        setting = os.environ.get("TILELANG_CACHE_DIR", DEFAULT_ROOT)
     parts = os.fspath(setting).split(os.pathsep)
     if not all(parts):
         raise SetupError(f"The cache directory {os.fspath(setting)!r} has an empty path in it.")

@@ -1,6 +1,7 @@
 """The command line. Commands import what they need when they run, so that `--help` is quick."""
 
 import logging
+import os
 import signal
 import sys
 from typing import Annotated, Any, NoReturn
@@ -8,7 +9,21 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 import tlpool
-from tlpool.cli import cache, check, display, doctor, gpus, options, record, run, server, streams, tune, warm
+from tlpool.cli import (
+    cache,
+    check,
+    display,
+    doctor,
+    gpus,
+    options,
+    record,
+    repro,
+    run,
+    server,
+    streams,
+    tune,
+    warm,
+)
 from tlpool.errors import SetupError, log
 
 _HELP = ["-h", "--help"]
@@ -32,6 +47,7 @@ app.command(
     context_settings={"allow_interspersed_args": False},
 )(record.record)
 app.command(epilog="Example: tlpool check app.tlrec", cls=options.SourcesOrCommand)(check.check)
+app.command(epilog="Example: tlpool repro 3f9a61c07b2e.tlfail -o sources")(repro.repro)
 app.add_typer(cache.app, name="cache")
 app.add_typer(server.app, name="server")
 app.command(epilog="Example: tlpool stats --json")(server.stats)
@@ -50,6 +66,7 @@ def _options(
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
+    _verbose: options.Verbose = False,
 ) -> None:
     pass
 
@@ -86,6 +103,10 @@ def _run() -> None:
         _print_help(sys.argv[1:-1])
     log.addHandler(_Warnings(logging.WARNING))
     log.propagate = False
+    if os.environ.get("TLPOOL_LOG") and sys.argv[1:] not in ([], *([word] for word in _HELP)):
+        from tlpool.core import debug_log
+
+        debug_log.start()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if sys.argv[1:3] == ["run", "--"] and sys.argv[3:]:  # parsing flags would delay the program by 0.2 s
         run.run(sys.argv[3:])

@@ -16,6 +16,7 @@ app = typer.Typer(
     epilog="Example: tlpool cache pack kernels.tlpack sweep.toml",
     no_args_is_help=True,
     rich_markup_mode=None,
+    callback=options.of_a_group,
 )
 
 
@@ -24,6 +25,7 @@ def ls(
     totals: Annotated[bool, typer.Option("--totals", help="Print the totals only.")] = False,
     cache_dir: options.CacheDir = None,
     remote: cache_remote.InPlaceOfCache = None,
+    _verbose: options.Verbose = False,
 ) -> None:
     """List the kernels and tuning results, oldest first."""
     if remote is not None:
@@ -43,6 +45,7 @@ def verify(
     ] = False,
     cache_dir: options.CacheDir = None,
     remote: cache_remote.InPlaceOfCache = None,
+    _verbose: options.Verbose = False,
 ) -> None:
     """Check every entry. Exits with 1 if damage remains."""
     if remote is not None:
@@ -93,10 +96,11 @@ def prune(
     workers: options.Workers = None,
     timeout: options.Timeout = None,
     remote: cache_remote.InPlaceOfCache = None,
+    _verbose: options.Verbose = False,
 ) -> None:
     """Remove entries by age, size or use.
 
-    Leftovers always go: entries that were moved aside, and what killed writers left.
+    Leftovers always go: entries that were moved aside, saved failures, and what killed writers left.
     """
     from tlpool.cache.admin import pruning
     from tlpool.cache.store import CacheError
@@ -151,6 +155,7 @@ def pack(
     address: options.Address = None,
     workers: options.Workers = None,
     timeout: options.Timeout = None,
+    _verbose: options.Verbose = False,
 ) -> None:
     """Write kernels and tuning results to one file.
 
@@ -176,6 +181,7 @@ def unpack(
         bool, typer.Option("--dry-run", help="Check it, say what it holds and needs, and write nothing.")
     ] = False,
     cache_dir: options.CacheDir = None,
+    _verbose: options.Verbose = False,
 ) -> None:
     """Check a bundle, and add what the cache lacks.
 
@@ -184,10 +190,11 @@ def unpack(
     from tlpool.adapter import context, toolchain
     from tlpool.cache.admin import packing
     from tlpool.cache.admin.inventory import ItemKind
-    from tlpool.cache.store import Cache, roots_from
     from tlpool.commands import cache_admin
+    from tlpool.sources import project
 
-    cache = Cache(roots_from(cache_dir))
+    cache = project.cache(cache_dir)
+    project.warn_if_unknown_to_tilelang(cache_dir)
     moved = packing.unpack(cache, file, context.counterpart, dry_run)
     say(f"{'Would add' if dry_run else 'Added'} {tally(moved.counts)} to {cache.root}.")
     if moved.present:

@@ -21,9 +21,9 @@ _MAX_LINES = 20
 def scan(cache_dir: str | None) -> tuple["Cache", list["Item"], bool]:
     """The last says whether every folder could be read."""
     from tlpool.cache.admin import inventory
-    from tlpool.cache.store import Cache, roots_from
+    from tlpool.sources import project
 
-    cache = Cache(roots_from(cache_dir))
+    cache = project.cache(cache_dir)
     items, unreadable = inventory.scan(cache)
     for message in unreadable:
         log.warning(message)

@@ -41,6 +41,7 @@ def push(
     address: options.Address = None,
     workers: options.Workers = None,
     timeout: options.Timeout = None,
+    _verbose: options.Verbose = False,
 ) -> None:
     """Upload the kernels and tuning results that the remote lacks.
 
@@ -66,6 +67,7 @@ def pull(
     address: options.Address = None,
     workers: options.Workers = None,
     timeout: options.Timeout = None,
+    _verbose: options.Verbose = False,
 ) -> None:
     """Download the kernels and tuning results that the cache lacks.
 
@@ -74,12 +76,13 @@ def pull(
     from tlpool.adapter import context, toolchain
     from tlpool.cache.admin import inventory
     from tlpool.cache.remote.transfer import Pull
-    from tlpool.cache.store import Cache, roots_from
     from tlpool.commands import cache_admin, check
     from tlpool.core import gpus
+    from tlpool.sources import project
 
     named = check.Sources(sources or (), (gpu or ()) if sources else (), address, workers, timeout)
-    cache = Cache(roots_from(cache_dir))
+    cache = project.cache(cache_dir)
+    project.warn_if_unknown_to_tilelang(cache_dir)
     with _opened(remote) as store:
         asked = cache_admin.requests(named) if sources else None
         pulling = Pull(cache, store, asked.gpus if asked else [*map(gpus.resolve, gpu or ())])
@@ -155,14 +158,17 @@ def _opened(url: str | None, cache_dir: str | None = None, writes: bool = False)
     from tlpool.cache.remote import settings
     from tlpool.cache.remote.bucket import RemoteError
     from tlpool.cache.remote.store import RemoteStore
+    from tlpool.sources import project
 
     if cache_dir is not None:
         raise SetupError("Give either --remote or --cache-dir: this command works on one of them.")
-    if (given := settings.current(url)) is None:
+    if (given := project.remote(url)) is None:
         raise SetupError(f"Name a remote with --remote{f' or {settings.URL}' * (url is None)}.")
     if writes and given.read_only:
-        why = "a web server is" if given.is_web else f"{settings.READ_ONLY} makes it"
-        raise SetupError(f"The remote {given} cannot be changed: {why} read-only.")
+        setting = project.remote_read_only()
+        why = "a web server is" if given.is_web else f"{setting.origin} makes it"
+        advice = f" Set {settings.READ_ONLY}=0 to change it." * (setting.is_from_file and not given.is_web)
+        raise SetupError(f"The remote {given} cannot be changed: {why} read-only.{advice}")
     try:
         yield RemoteStore(replace(given, read_only=not writes, seconds=given.seconds * _PATIENCE))
     except RemoteError as error:

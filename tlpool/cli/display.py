@@ -67,6 +67,11 @@ def summary(report: "Report") -> None:
         if len(failures) > _MAX_JOBS_SHOWN:
             lines.append(f"  and {len(failures) - _MAX_JOBS_SHOWN:,} more")
         lines += [f"    | {line}" for line in failures[0].error.splitlines()[1 : _MAX_ERROR_LINES + 1]]
+        if command := failures[0].failed.repro_command():
+            lines += [
+                f"  To repeat {'the first' if failures[1:] else 'it'} in the foreground:",
+                f"    {command}",
+            ]
         print(printable("\n".join(lines)), end="\n\n")
     if len(groups) > _MAX_CAUSES_SHOWN:
         print(f"And {len(groups) - _MAX_CAUSES_SHOWN:,} more causes. --report lists them all.\n")

@@ -11,6 +11,7 @@ def doctor(
     cache_dir: options.CacheDir = None,
     address: options.Address = None,
     placement: options.Placement = options.PlacementChoice.DEFAULT,
+    _verbose: options.Verbose = False,
 ) -> None:
     """Test this machine, or every node of a cluster, and say what to do about each fault."""
     from tlpool.cli import display
@@ -31,6 +32,8 @@ def doctor(
     display.table(rows)
     for lines, names in found.modes().items():
         print(printable("\n  ".join([f"\nOn {', '.join(names)}:", *lines])))
+    print()
+    display.table([("setting", "value", "from"), *found.settings])
     print()
     print(printable("\n".join(found.faults)) or "All is well.")
     raise typer.Exit(int(bool(found.faults)))

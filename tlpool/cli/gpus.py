@@ -4,11 +4,12 @@ from typing import Annotated
 
 import typer
 
-from tlpool.cli import display
+from tlpool.cli import display, options
 
 
 def gpus(
     dump: Annotated[bool, typer.Option("--dump", help="Print a profile of this machine's GPU.")] = False,
+    _verbose: options.Verbose = False,
 ) -> None:
     """List the GPU profiles, or write one from a real card."""
     if dump:

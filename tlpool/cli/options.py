@@ -1,6 +1,7 @@
 """The flags that commands share."""
 
 import enum
+import os
 import shlex
 import shutil
 from pathlib import Path
@@ -28,32 +29,57 @@ def gpu_names(incomplete: str) -> list[str]:
     ]
 
 
+def _turn_on_log(is_asked: bool) -> None:
+    if is_asked:
+        from tlpool.core import debug_log
+
+        os.environ[debug_log.VARIABLE] = "debug"  # so a program that is launched has it too
+        debug_log.start()
+
+
+Verbose = Annotated[
+    bool,
+    Option(
+        "--verbose",
+        "-v",
+        callback=_turn_on_log,
+        help="Write a debug log to standard error, as TLPOOL_LOG=debug does.",
+    ),
+]
 Gpus = Annotated[
     list[str] | None,
     Option(
         "--gpu",
         "-g",
         metavar="GPU",
-        help="A GPU name, architecture or profile file. May be repeated.",
+        help="A GPU type: a name such as H100, an architecture such as sm_90a, or a profile file. "
+        "May be repeated. Default: the source's own, else `gpus` in pyproject.toml, else this machine's.",
         autocompletion=gpu_names,
     ),
 ]
 CacheDir = Annotated[
     str | None,
-    Option(metavar="DIR", help="TileLang's cache. Default: TILELANG_CACHE_DIR, else ~/.tilelang/cache."),
+    Option(
+        metavar="DIR",
+        help="TileLang's cache. Default: TILELANG_CACHE_DIR, else `cache_dir` in pyproject.toml, "
+        "else ~/.tilelang/cache.",
+    ),
 ]
 RemoteUrl = Annotated[
     str | None,
     Option(
         metavar="URL",
-        help="Share kernels through s3://, gs://, https:// or a folder. Default: TLPOOL_REMOTE.",
+        help="Share kernels through s3://, gs://, https:// or a folder. "
+        "Default: TLPOOL_REMOTE, else `remote` in pyproject.toml. '' means none.",
     ),
 ]
 RemoteReadOnly = Annotated[bool, Option("--remote-read-only", help="Upload nothing to the remote.")]
 Address = Annotated[
     str | None,
     Option(
-        metavar="HOST:PORT", help="A Ray cluster's head, ray://HOST:PORT or 'auto'. Default: RAY_ADDRESS."
+        metavar="HOST:PORT",
+        help="A Ray cluster to build on: its head, ray://HOST:PORT or 'auto'. "
+        "Default: RAY_ADDRESS, else `address` in pyproject.toml, else this machine.",
     ),
 ]
 Workers = Annotated[
@@ -61,11 +87,19 @@ Workers = Annotated[
     Option("--workers", "-j", min=1, metavar="N", help="Compiles at once. Default: the cores at hand."),
 ]
 Timeout = Annotated[
-    float | None, Option(metavar="SECONDS", help="Each job's deadline. Default: the sweep's, else 300.")
+    float | None,
+    Option(
+        metavar="SECONDS",
+        help="Each job's deadline. Default: the sweep's, else `timeout` in pyproject.toml, else 300.",
+    ),
 ]
 ReportFile = Annotated[
     list[Path] | None,
-    Option("--report", metavar="FILE", help="Write a report: .json, .csv or .html. May be repeated."),
+    Option(
+        "--report",
+        metavar="FILE",
+        help="Write a report: .json, .csv, .html, or .xml for JUnit. May be repeated.",
+    ),
 ]
 Batch = Annotated[bool, Option("--batch/--no-batch", help="Let kernels share an nvcc run.")]
 Placement = Annotated[
@@ -80,6 +114,10 @@ Wait = Annotated[
 Replicate = Annotated[
     bool, Option("--replicate", help="Also install entries on every Ray node of their GPU type.")
 ]
+
+
+def of_a_group(_verbose: Verbose = False) -> None:
+    pass
 
 
 class SourcesOrCommand(TyperCommand):

@@ -44,12 +44,15 @@ def record(
     replace: Annotated[
         bool, typer.Option("--replace", help="Start the recording afresh, if the command succeeds.")
     ] = False,
+    _verbose: options.Verbose = False,
 ) -> None:
     """Run a program, and note every kernel that it asks TileLang for."""
     from tlpool.intercept import launch, recorder
     from tlpool.process.session import Notice
+    from tlpool.sources import project
 
     profiles = resolved(gpu or ())
+    project.hand_over_cache()
     runs: list[CommandRun] = []
     is_replacing = replace and output.exists()
     opened = (

@@ -26,14 +26,14 @@ def warm(
     """Returns a result for each kernel, how far each run got, and the exit status."""
     from concurrent.futures import as_completed
 
-    from tlpool.core import gpus
     from tlpool.dispatch import unbuildable
     from tlpool.dispatch.job_state import JobFuture
     from tlpool.intercept.rehearsal import Rehearsal
     from tlpool.pool import executor_of
+    from tlpool.sources import project
     from tlpool.sources.job_groups import all_well
 
-    profiles = record.resolved(gpu) or [gpus.default()]
+    profiles = record.resolved(gpu) or project.gpus().value
     futures: list[JobFuture] = []
     runs: list[Rehearsed] = []
     status = 0

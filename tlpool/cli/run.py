@@ -32,10 +32,17 @@ def run(
         ),
     ] = None,
     address: Annotated[
-        str | None, typer.Option(metavar="HOST:PORT", help="A Ray cluster to build on, or 'auto'.")
+        str | None,
+        typer.Option(
+            metavar="HOST:PORT",
+            help="A Ray cluster to build on, or 'auto'. Default: `address` in pyproject.toml.",
+        ),
     ] = None,
     timeout: Annotated[
-        float | None, typer.Option(metavar="SECONDS", help="Each kernel's deadline. Default: none.")
+        float | None,
+        typer.Option(
+            metavar="SECONDS", help="Each kernel's deadline. Default: `timeout` in pyproject.toml, else none."
+        ),
     ] = None,
     ahead: Annotated[
         list[Path] | None,
@@ -54,14 +61,13 @@ def run(
     ] = None,
     remote: options.RemoteUrl = None,
     remote_read_only: options.RemoteReadOnly = False,
+    _verbose: options.Verbose = False,
 ) -> None:
     """Run a program, and have the server build each kernel that it misses."""
-    from tlpool.cache.remote import settings
     from tlpool.intercept import enabling
 
-    settings.export(remote, remote_read_only)
-    live = enabling.checked(gpu, address, timeout, on_miss.value, trials)
-    building = enabling.start(live, ahead or (), gpu)
+    live = enabling.checked(gpu, address, timeout, on_miss.value, trials, remote, remote_read_only)
+    building = enabling.start(live, ahead or (), gpu, timeout)
 
     from tlpool.intercept import launch, recorder
     from tlpool.process.session import Notice

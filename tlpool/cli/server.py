@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from tlpool.cli import display, units
+from tlpool.cli import display, options, units
 from tlpool.errors import errors_named
 from tlpool.wording import counted
 
@@ -14,11 +14,14 @@ app = typer.Typer(
     epilog="Example: tlpool server status",
     no_args_is_help=True,
     rich_markup_mode=None,
+    callback=options.of_a_group,
 )
 
 
 @app.command(epilog="Example: tlpool server status")
-def status() -> None:
+def status(
+    _verbose: options.Verbose = False,
+) -> None:
     """List the servers that are running."""
     from tlpool.server import folder, running
 
@@ -34,7 +37,9 @@ def status() -> None:
 
 
 @app.command(epilog="Example: tlpool server stop")
-def stop() -> None:
+def stop(
+    _verbose: options.Verbose = False,
+) -> None:
     """Stop the servers. A program that waits for one compiles by itself."""
     from tlpool.server import running
 
@@ -47,6 +52,7 @@ def stop() -> None:
 def stats(
     as_json: Annotated[bool, typer.Option("--json", help="Print the counts as JSON.")] = False,
     zero: Annotated[bool, typer.Option("--zero", help="Print the counts, and set them to zero.")] = False,
+    _verbose: options.Verbose = False,
 ) -> None:
     """Count what became of the kernels that programs asked for under `tlpool run`."""
     import msgspec

@@ -12,6 +12,7 @@ from tlpool.cli import display, options
 from tlpool.wording import tally
 
 if TYPE_CHECKING:
+    from tlpool.core.gpus import Profile
     from tlpool.results import Tuned
 
 _ROWS = 5
@@ -44,6 +45,7 @@ def tune(
     placement: options.Placement = options.PlacementChoice.DEFAULT,
     remote: options.RemoteUrl = None,
     remote_read_only: options.RemoteReadOnly = False,
+    _verbose: options.Verbose = False,
 ) -> None:
     """Build, check and time every config, or those that a search picks, and keep each case's best."""
     from tlpool.core import gpus
@@ -65,7 +67,7 @@ def tune(
     seconds = read.budget if budget is None else quantities.seconds(budget)
     timeout, seed = read.timeout if timeout is None else timeout, read.seed if seed is None else seed
     limits = spec.Limits(seconds, fresh, timeout, trial_timeout, trials, seed)
-    types = gpus.distinct([gpus.resolve(name) for name in gpu or ()] or read.profiles() or [gpus.default()])
+    types = gpus.distinct([gpus.resolve(name) for name in gpu or ()] or read.profiles() or _unnamed(address))
     specs = spec.of_sweep(read)
     named = (job for each in specs for job in (each.job, each.reference, each.inputs, each.hints))
     check_files(job for job in named if isinstance(job, Job))
@@ -118,6 +120,18 @@ def tune(
             _show(tuned)
         display.summary(result)
     raise typer.Exit(status or int(not result.ok))
+
+
+def _unnamed(address: str | None) -> list["Profile"]:
+    """A project builds for many GPU types, and one machine can measure only those that it has."""
+    from tlpool.fleet.gpu_connection import local_cards_of
+    from tlpool.pool import uses_cluster
+    from tlpool.sources import project
+
+    types = project.gpus().value
+    if len(types) == 1 or uses_cluster(address):
+        return types
+    return [each for each in types if each.kind == "c" or local_cards_of(each)] or types
 
 
 def _show(tuned: "Tuned") -> None:

@@ -48,6 +48,7 @@ def warm(
     ] = False,
     remote: options.RemoteUrl = None,
     remote_read_only: options.RemoteReadOnly = False,
+    _verbose: options.Verbose = False,
 ) -> None:
     """Build every kernel of the sources, or of a program, into TileLang's cache."""
     from tlpool.pool import Pool, uses_server

@@ -19,6 +19,7 @@ from tlpool.dispatch.executor import JobGroup
 from tlpool.errors import SetupError, log
 from tlpool.pool import Pool, executor_of, scratch_cache, uses_server
 from tlpool.results import Result, headline
+from tlpool.sources import project
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,8 @@ def check(
 
 
 def _found(groups: Sequence[JobGroup], cache: Cache, sources: Sources, scope: Scope) -> Iterator[Checked]:
-    lookup, destination = Lookup(cache), Destination(cache.roots, scope.cache_is_named)
+    lookup = Lookup(cache)
+    destination = Destination(cache.roots, scope.cache_is_named, project.cache_in_file())
     recordings: dict[Path, list[Recorded]] = {}
     for kernel in (job.kernel for group in groups for job in group.jobs):
         if isinstance(kernel, Recorded):

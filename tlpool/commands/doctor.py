@@ -1,19 +1,22 @@
 """The preflight of this machine or of a cluster, as data for `tlpool doctor`."""
 
+import contextlib
 import socket
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from tlpool.adapter.releases import speedups
-from tlpool.cache.store import Cache, roots_from
-from tlpool.core import gpus
+from tlpool.core import credentials, gpus
 from tlpool.core.gpus import Profile
+from tlpool.dispatch.executor import DEFAULT_TIMEOUT
 from tlpool.errors import SetupError
 from tlpool.fleet import placement, self_test
 from tlpool.jobs import Job
-from tlpool.pool import Pool, scratch_cache, uses_cluster
+from tlpool.pool import Pool, executor_of, scratch_cache, uses_cluster
 from tlpool.process import capacity, limits
 from tlpool.results import headline
+from tlpool.sources import project, project_file
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,7 @@ class NodeRow:
 class Diagnosis:
     rows: Sequence[NodeRow]
     faults: Sequence[str]  # each says what to do
+    settings: Sequence[tuple[str, str, str]]  # each one's name, value and origin
 
     def modes(self) -> dict[tuple[str, ...], list[str]]:
         """Lines on TileLang's mode and the speed-ups, with the nodes that they hold for."""
@@ -42,13 +46,39 @@ def examine(
     profiles: Sequence[Profile], cache_dir: str | None, address: str | None, policy: str
 ) -> Diagnosis:
     limits.settings()  # refuses a bad one before any work
-    faults = []
+    in_file = project_file.value_of("gpus")[0]  # this refuses a bad file, too
+    types = project.gpus() if in_file and not profiles else project.Setting([*profiles], project.GIVEN)
+    faults: list[str] = []
+    settings = list(_settings(types, cache_dir, address, faults))
     try:
-        Cache(roots_from(cache_dir)).open_for_writing()
+        project.cache(cache_dir).open_for_writing()
     except SetupError as error:
         faults.append(str(error))
-    rows = _cluster(profiles, address, policy, faults) if uses_cluster(address) else [_here(profiles, faults)]
-    return Diagnosis(rows, list(dict.fromkeys(faults)))
+    project.warn_if_unknown_to_tilelang(cache_dir)
+    if uses_cluster(address):
+        with project.naming_the_file(project.address(address)) as named:
+            rows = _cluster(types.value, named, policy, faults)
+    else:
+        rows = [_here(types.value, faults)]
+    return Diagnosis(rows, list(dict.fromkeys(faults)), settings)
+
+
+def _settings(
+    types: project.Setting[list[Profile]], cache_dir: str | None, address: str | None, faults: list[str]
+) -> Iterator[tuple[str, str, str]]:
+    found: dict[str, project.Setting[Any]] = {"gpus": project.Setting(None, project.DEFAULT)}
+    with contextlib.suppress(SetupError):  # a machine that only builds needs no GPU
+        found["gpus"] = types if types.value else project.gpus()
+    found |= {"cache_dir": project.cache_dir(cache_dir), "remote": project.remote_url()}
+    try:
+        found["remote_read_only"] = project.remote_read_only()
+        project.remote()
+    except SetupError as error:
+        faults.append(str(error))
+        found["remote"] = found["remote"]._replace(value="not usable")  # a password may be anywhere in it
+    found |= {"address": project.address(address), "timeout": project.timeout(None, DEFAULT_TIMEOUT)}
+    for name, (value, origin) in found.items():
+        yield name, credentials.hidden(project.shown(value)), str(origin)
 
 
 def _here(profiles: Sequence[Profile], faults: list[str]) -> NodeRow:
@@ -60,7 +90,7 @@ def _here(profiles: Sequence[Profile], faults: list[str]) -> NodeRow:
         )
     good, error = [], None
     try:
-        with scratch_cache() as scratch, Pool(profiles or own or "H100", scratch, remote="") as pool:
+        with scratch_cache() as scratch, Pool(profiles or own or "H100", scratch, "", remote="") as pool:
             for result in pool.warm(Job(self_test.KERNEL)).results:
                 if result.ok:
                     good.append(result.gpu)
@@ -69,6 +99,7 @@ def _here(profiles: Sequence[Profile], faults: list[str]) -> NodeRow:
                     faults.append(
                         f"A self-test kernel for {result.gpu} was not built: {error} Fix that compiler."
                     )
+            facts = facts.with_obstacles(executor_of(pool).dispatcher.fleet.unbuilt)  # type: ignore[attr-defined]
     except SetupError as problem:
         faults.append(error := str(problem))
     return NodeRow(

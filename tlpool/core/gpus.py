@@ -142,12 +142,18 @@ def distinct(profiles: Sequence[Profile]) -> list[Profile]:
     return [profile for index, profile in enumerate(profiles) if profile not in profiles[:index]]
 
 
+def named_in(target: str) -> list[str]:
+    """The architectures in one of TileLang's targets. There are none in `auto` or `cuda`."""
+    if re.search(r'^(c|llvm)$|"kind"\s*:\s*"(c|llvm)"', target.strip()):
+        return ["cpu"]
+    return re.findall(r"sm_\d+[af]?|gfx[0-9a-f]+", target)
+
+
 def default(target: str | None = None) -> Profile:
     """The type that a program here builds for. As in TileLang, TILELANG_DEFAULT_TARGET outranks the card."""
-    target = (target or os.environ.get("TILELANG_DEFAULT_TARGET", "")).strip()
-    if re.search(r'^(c|llvm)$|"kind"\s*:\s*"(c|llvm)"', target):
+    named = named_in(target or os.environ.get("TILELANG_DEFAULT_TARGET", ""))
+    if named == ["cpu"]:
         return resolve("cpu")
-    named = re.findall(r"sm_\d+[af]?|gfx[0-9a-f]+", target)
     card = local_card()
     profile = find(card) if card else None
     if profile and (not named or any(runs(profile, arch) for arch in named)):
@@ -164,7 +170,7 @@ def default(target: str | None = None) -> Profile:
         lack = f"CUDA_VISIBLE_DEVICES={os.environ.get('CUDA_VISIBLE_DEVICES')!r} names no whole GPU here"
     raise SetupError(
         f"No GPU type was given, and {lack}. "
-        f"Name one with -g, or as `gpus` in the sweep file or the Pool. {_choices()}"
+        f"Name one with -g, or as `gpus` in the sweep file, the Pool or pyproject.toml. {_choices()}"
     )
 
 

@@ -63,6 +63,7 @@ class Call(msgspec.Struct, frozen=True):
     origin: Origin
     parts: tuple[bytes, ...]  # of the pickled job; jobs share those that are equal
     state: tuple[Global, ...] = ()
+    is_logged: bool = False  # its caller has the debug log on
 
     @property
     def payload(self) -> bytes:
@@ -163,7 +164,7 @@ Command = Start | SetCores | Code | Forget | Elaborate | Build | Promote | Cance
 
 
 class Ready(Message, frozen=True):
-    pass
+    unbuilt: dict[str, str] = {}  # why, for each speed-up whose library could not be made
 
 
 class Passed(Message, frozen=True):
@@ -182,6 +183,13 @@ class Waiting(Message, frozen=True):
     """The task waits for a batch or a slow import, so there is room for another."""
 
     id: int
+
+
+class Logged(Message, frozen=True):
+    """A line for the debug log."""
+
+    id: int
+    text: str
 
 
 class Lost(Message, frozen=True):
@@ -207,4 +215,4 @@ class Built(Message, frozen=True):
     uploaded: Upload | None = None
 
 
-Event = Ready | Passed | Broken | Heartbeat | Waiting | Lost | Elaborated | Built
+Event = Ready | Passed | Broken | Heartbeat | Waiting | Logged | Lost | Elaborated | Built

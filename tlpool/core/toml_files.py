@@ -6,6 +6,7 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
+from tlpool.core import credentials
 from tlpool.errors import SetupError
 
 MAX_BYTES = 16 << 20
@@ -22,8 +23,9 @@ _NAME = re.compile(rf"^[ \t]*+\[\[?({_DOTTED})\]\]?[ \t\r]*+(?:#|$)|(?:^|[{{,])(
 # tlpool's other files, by how they start. No TOML starts so.
 _OTHER_FILES = {
     rb"tlpool bundle \d": "a bundle of built kernels. `tlpool cache unpack` adds it to a cache",
+    rb"tlpool failure \d": "a saved failure. `tlpool repro` repeats it",
     rb"tlpool recording \d": "a recording. `warm`, `check` and `cache` take one, by its file's own name",
-    rb'\{\s*"version": \d+,\s*"(seconds|counts)"|job,gpu,|<!doctype html>': (
+    rb'\{\s*"version": \d+,\s*"(seconds|counts)"|job,gpu,|<!doctype html>|<\?xml ': (
         "a report. To write one, put --report before its name"
     ),
 }
@@ -97,4 +99,4 @@ def _line_of(error: tomllib.TOMLDecodeError, text: str) -> str:
     if not (found := re.search(r"at line (\d+), column \d+\)$", str(error))):
         return ""
     line = text.split("\n")[int(found[1]) - 1].removesuffix("\r")
-    return f" The line is {line[:200]!a}."
+    return f" The line is {credentials.hidden(line)[:200]!a}."

@@ -14,6 +14,7 @@ from tlpool.cache.store import CacheError
 from tlpool.core.messages import Built, KernelRequest
 from tlpool.core.recording import Recorded
 from tlpool.core.request import Request, Usage
+from tlpool.dispatch import tracing
 from tlpool.dispatch.gathering import Gathering
 from tlpool.dispatch.job_state import JobState, KeyOutcome
 from tlpool.fleet.interface import WorkerOffer
@@ -51,6 +52,7 @@ class CacheAccess:
                 each = replace(each, error=_objection(each.request, each.cache_dir, state, found.warnings))
             found.asked.append(each)
         for request in (each.request for each in found.asked if each.request and not each.error):
+            tracing.lookup(state, request, request.key in building)
             if request.key not in building and (outcome := self.find(request, state)):
                 found.outcomes[request.key] = outcome
         return found

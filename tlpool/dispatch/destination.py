@@ -13,12 +13,13 @@ from tlpool.errors import log
 class Destination:
     roots: tuple[Path, ...]
     is_named: bool  # by the caller, who may mean to move the kernels later
+    projects: str | None = None  # the cache in pyproject.toml, which stands for a variable that is not set
 
     def variable(self) -> str | None:
         """TILELANG_CACHE_DIR as the user's code is to see it."""
         if self.is_named:
             return os.pathsep.join(map(str, self.roots))
-        now = environment.setting(environment.CACHE_DIR)
+        now = environment.setting(environment.CACHE_DIR) or self.projects
         if self.roots[0] not in roots_from(now):
             log.warning(
                 f"{environment.CACHE_DIR} has changed since the pool started, "

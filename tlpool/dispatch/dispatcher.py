@@ -24,7 +24,7 @@ from tlpool.core import messages
 from tlpool.core.gpus import Profile
 from tlpool.core.messages import Built, Elaborated, Outcome
 from tlpool.core.request import Request
-from tlpool.dispatch import remote_access, scheduler
+from tlpool.dispatch import remote_access, scheduler, tracing
 from tlpool.dispatch.cache_access import CacheAccess, LookedUp
 from tlpool.dispatch.job_state import JobFuture, JobState, KeyOutcome
 from tlpool.errors import SetupError, log
@@ -135,10 +135,12 @@ class Dispatcher:
     def _handle(self, event: FleetEvent | Callable[[], object]) -> None:
         match event:
             case WorkerOffer():
+                tracing.offer(event, is_new=event.worker not in self._workers)
                 self._workers.setdefault(event.worker, _WorkerState(event)).offer = event
                 self._served |= event.gpus
                 self._scheduler.set_worker(event.worker, event.gpus, event.cores)
             case interface.WorkerLeft():
+                tracing.departure(event, self._scheduler.load().get(event.worker, 0))
                 self._workers.pop(event.worker, None)
                 self._scheduler.remove_worker(event.worker, event.reason, event.blame)
             case interface.NoEligibleNode():
@@ -151,22 +153,29 @@ class Dispatcher:
 
     def _receive(self, worker: WorkerOffer, message: messages.Event) -> None:
         match message:
+            case messages.Logged():
+                self._owner(message.id).trace("%s", message.text)
             case messages.Waiting():
                 self._scheduler.mark_waiting(message.id)
             case messages.Lost():
+                self._owner(message.id).trace("was lost, and may be tried again: %s", message.reason)
                 self._scheduler.lost(message.id, message.reason, strikes=message.blame)
             case Elaborated():
                 self._look_up(message, worker)
             case Built():
                 build = self._builds[self._scheduler.key_of(message.id)]
                 if message.outcome.status is Status.TIMEOUT and build.timeout > build.running_with:
-                    self._scheduler.lost(message.id, "", strikes=0)  # a job with a longer deadline has joined
+                    build.owner.trace("is built again, since a job with a longer deadline has joined")
+                    self._scheduler.lost(message.id, "", strikes=0)
                     return
                 self._scheduler.delivered(message.id)
                 self._unpublished += 1
                 work = partial(self._access.publish, build.request, build.owner, message, worker.node)
                 then = partial(self._published, message.id, message.outcome, message.uploaded, worker.node)
                 self._in_thread(self._publishers, work, then)
+
+    def _owner(self, task: int) -> JobState:
+        return self._jobs.get(task) or self._builds[self._scheduler.key_of(task)].owner
 
     def _act(self, decision: scheduler.Decision) -> None:
         match decision:
@@ -186,6 +195,7 @@ class Dispatcher:
                 self._builds.pop(decision.key, None)
             case scheduler.Finish():
                 if (state := self._jobs.pop(decision.job, None)) and state.again:
+                    state.trace("starts again, since the build that it waited for was not for it")
                     state.restart()
                     self._accept(decision.job, state)
                 elif state and (paths := remote_access.to_push(state)):
@@ -195,7 +205,7 @@ class Dispatcher:
                     self._finish(state)
 
     def _finish(self, state: JobState) -> None:
-        result = state.result()
+        tracing.result(state, result := state.result())
         for warning in state.warnings:
             self._warn_once(warning)
         if self._replicators:
@@ -259,6 +269,7 @@ class Dispatcher:
             command = messages.Build(
                 run.task, run.priority, build.timeout, state.call, request, run.parked, roots, upload
             )
+        state.trace("goes to worker %s to %s", run.worker, f"build {run.key}" if run.key else "be elaborated")
         if state.code:
             self._send_code(run.worker, state.code)
         self.fleet.send(run.worker, command)
@@ -346,6 +357,7 @@ class Dispatcher:
             del self._builds[key]
         for job in waiters:
             self._jobs[job].outcomes[key] = key_outcome
+            tracing.build(self._jobs[job], key, key_outcome)
             if key_outcome.status.ok:  # only the first job has built it
                 key_outcome = replace(key_outcome, status=Status.CACHED)
 

@@ -1,6 +1,7 @@
 """The inside of a pool: jobs go in, futures come out. Tuning and the commands use it too."""
 
 import concurrent.futures
+import functools
 import os
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -8,11 +9,14 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Protocol
 
+from msgspec import structs
+
 from tlpool.adapter import toolchain
 from tlpool.cache.remote.settings import RemoteSettings
 from tlpool.cache.store import Cache
+from tlpool.core import debug_log
 from tlpool.core.gpus import Profile
-from tlpool.dispatch import remote_access
+from tlpool.dispatch import remote_access, repro
 from tlpool.dispatch.calls import Packer, Snapshots
 from tlpool.dispatch.destination import Destination
 from tlpool.dispatch.job_state import JobFuture, JobState, Submission
@@ -104,12 +108,16 @@ class Executor:
                 if not isinstance(job, Job):
                     raise not_a_job(job)
                 call, code = packer.pack(job)
-                future = JobFuture(job, group.gpu.name)
+                future = JobFuture(job, group.gpu.name, functools.partial(repro.offer, self.cache, call))
+                state = JobState(future, call, code, seconds, priority, submission)
+                if debug_log.is_on():
+                    state.call = structs.replace(call, is_logged=True)
+                    state.on_trace = functools.partial(debug_log.debug, "%s: %s", str(future))
                 with self._lock:
                     self._check_open()
                     self._pending.add(future)
                     future.add_done_callback(self._pending.discard)
-                    self.dispatcher.submit(JobState(future, call, code, seconds, priority, submission))
+                    self.dispatcher.submit(state)
                 yield future
 
     def push(self, paths: Sequence[str]) -> None:

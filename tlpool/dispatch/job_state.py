@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -31,9 +31,18 @@ _PLAIN = BuildContext()
 class JobFuture(Future[Result]):
     """Stays pending while its job runs, which is what lets `cancel()` stop a running job."""
 
-    def __init__(self, job: Job, gpu: str) -> None:
+    def __init__(self, job: Job, gpu: str, on_result: Callable[[Result], None] | None = None) -> None:
         super().__init__()
-        self.job, self.gpu = job, gpu
+        self.job, self.gpu, self._on_result = job, gpu, on_result
+
+    def set_result(self, result: Result) -> None:
+        if self._on_result:
+            self._on_result(result)  # before any waiter has it
+            self._on_result = None
+        super().set_result(result)
+
+    def __str__(self) -> str:
+        return f"{self.job} for {self.gpu}"
 
     def outcome(self) -> Result:
         """Like `result()`, but a cancelled job has a result too."""
@@ -110,6 +119,7 @@ class JobState:
     timeout: float
     priority: int
     submission: Submission
+    on_trace: Callable[[str], None] | None = None  # takes the job's lines for the debug log
     again: bool = False  # it waited for a build in another context, or into another cache
     failure: Outcome | None = None
     node: str | None = None
@@ -123,6 +133,10 @@ class JobState:
     @property
     def recorded(self) -> Recorded | None:
         return kernel if isinstance(kernel := self.future.job.kernel, Recorded) else None
+
+    def trace(self, text: str, *args: object) -> None:
+        if self.on_trace:
+            self.on_trace(text % args)
 
     def charge(self, outcome: Outcome, node: str | None) -> None:
         self.node = node or self.node

@@ -53,6 +53,10 @@ def look_up(
             if outcome := access.find(missing[pulled.key], state):
                 found.outcomes[pulled.key] = outcome
                 state.seconds[PULL_PHASE] = time.monotonic() - began
+    for key in missing:
+        state.trace(
+            "%s %s in the remote %s", "hit" if key in found.outcomes else "miss", key[:12], remote.settings
+        )
     return found
 
 
@@ -75,9 +79,11 @@ def to_push(state: JobState) -> list[str]:
 
 
 def push(state: JobState, paths: Sequence[str], on_cluster: bool) -> None:
-    assert state.submission.remote is not None
+    remote = state.submission.remote
+    assert remote is not None
     with _warnings_of(state) as warnings:
-        state.submission.remote.push(state.submission.cache, paths, warnings.append)
+        for path in remote.push(state.submission.cache, paths, warnings.append):
+            state.trace("uploaded %s to the remote %s", path, remote.settings)
         if on_cluster and for_node(state) and not warnings:
             warnings.append(_NODE_DECLINED)
 
@@ -90,4 +96,6 @@ def _warnings_of(state: JobState) -> Iterator[list[str]]:
         yield warnings
     except Exception as error:
         warnings.append(f"The remote was passed over, since tlpool failed with {type(error).__name__}.")
+    for warning in warnings:  # each job's, while the user is warned once
+        state.trace("%s", warning)
     state.warnings = tuple(dict.fromkeys([*state.warnings, *warnings]))

@@ -94,17 +94,24 @@ def _open_lock(path: str) -> int:
 def local_gpus(profile: gpus.Profile) -> list[GpuConnection]:
     if profile.kind == "c":
         return [LocalGpuConnection("")]
-    cards: list[gpus.LocalCard] = gpus.visible(gpus.local_cards(), os.environ.get("CUDA_VISIBLE_DEVICES"))
-    fitting = [
-        card for card in cards if is_of_type(card.name, f"sm_{card.capability.replace('.', '')}", profile)
-    ]
-    if not fitting:
-        found = ", ".join(sorted({card.name for card in cards})) or "no GPU"
+    if not (fitting := local_cards_of(profile)):
+        found = ", ".join(sorted({card.name for card in _visible_cards()})) or "no GPU"
         raise SetupError(
             f"Tuning for {profile.name} needs such a card, and this machine shows {found}. Run it where "
             "the card is, or give a cluster's address. `tlpool warm` builds the configs anywhere."
         )
     return [LocalGpuConnection(card.uuid) for card in fitting if card.name == fitting[0].name]
+
+
+def local_cards_of(profile: gpus.Profile) -> list[gpus.LocalCard]:
+    cards = _visible_cards() if profile.kind == "cuda" else []
+    return [
+        card for card in cards if is_of_type(card.name, f"sm_{card.capability.replace('.', '')}", profile)
+    ]
+
+
+def _visible_cards() -> list[gpus.LocalCard]:
+    return gpus.visible(gpus.local_cards(), os.environ.get("CUDA_VISIBLE_DEVICES"))
 
 
 def is_of_type(model: str, arch: str, profile: gpus.Profile) -> bool:

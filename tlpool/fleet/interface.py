@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from tlpool.core import messages
+from tlpool.core import debug_log, messages
 from tlpool.core.gpus import Profile
 from tlpool.process import framing
 
@@ -44,6 +44,11 @@ class NoEligibleNode:
 
 
 FleetEvent = WorkerOffer | WorkerLeft | WorkerMessage | NoEligibleNode
+
+
+def log_speedups(worker: str, ready: messages.Ready) -> None:
+    for name, why in ready.unbuilt.items():
+        debug_log.info("worker %s works without %s, since %s", worker, name, why)
 
 
 class Fleet(Protocol):

@@ -5,9 +5,17 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 
 from tlpool.adapter import toolchain
-from tlpool.core import messages, retry
+from tlpool.core import debug_log, messages, retry
 from tlpool.core.gpus import Profile
-from tlpool.fleet.interface import EVENT, FleetEvent, NoEligibleNode, WorkerLeft, WorkerMessage, WorkerOffer
+from tlpool.fleet.interface import (
+    EVENT,
+    FleetEvent,
+    NoEligibleNode,
+    WorkerLeft,
+    WorkerMessage,
+    WorkerOffer,
+    log_speedups,
+)
 from tlpool.process import capacity, framing, limits
 from tlpool.process.handle import WorkerGone, WorkerHandle
 
@@ -35,6 +43,7 @@ class LocalFleet:
         self._name = ""
         self._ready = self._closed = False
         self._fault: str | None = None
+        self.unbuilt: Mapping[str, str] = {}  # as in `Ready`
         self._thread = threading.Thread(target=self._keep_worker, name="tlpool-worker", daemon=True)
 
     def admit(self, profile: Profile) -> None:
@@ -95,11 +104,14 @@ class LocalFleet:
                 return
             self._name = name
             handle = self._handle = WorkerHandle(env=self._env)
+        debug_log.info("worker %s starts on %s cores, and imports TileLang", name, self._cores)
         for command in (self._start, messages.SetCores(self._cores)):
             handle.send(framing.encode(command))
         while True:
             match event := EVENT.decode(handle.receive()):
                 case messages.Ready():
+                    self.unbuilt = event.unbuilt
+                    log_speedups(name, event)
                     with self._lock:
                         self._ready = True
                         self._offer()

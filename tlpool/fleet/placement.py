@@ -32,6 +32,9 @@ class NodeFacts(msgspec.Struct, frozen=True):
     compilers: dict[str, str] = {}  # NVRTC and CuTeDSL, where pip installed them
     obstacles: dict[str, str] = {}  # to speed-ups
 
+    def with_obstacles(self, more: Mapping[str, str]) -> "NodeFacts":
+        return msgspec.structs.replace(self, obstacles={**more, **self.obstacles})
+
 
 def own_facts() -> NodeFacts:
     tools = toolchain.has_hipcc(), toolchain.optional_compilers(), speedups.obstacles()

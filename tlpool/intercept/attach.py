@@ -9,6 +9,7 @@ from typing import Any
 
 from tlpool.adapter import upstream
 from tlpool.adapter.simulated_gpu import hiding
+from tlpool.core import debug_log
 from tlpool.core.gpus import Profile
 from tlpool.errors import SetupError
 from tlpool.intercept import policies
@@ -22,6 +23,8 @@ _torch_answers = contextlib.ExitStack()
 @functools.cache
 def inherit(variable: str) -> None:
     """Take part in the sessions that the process was started in."""
+    with contextlib.suppress(SetupError):  # the launcher has checked it, unless the program has changed it
+        debug_log.start()
     policies.inherited.extend(session.decode(variable))
     policies.sessions[:0] = policies.inherited  # they are around any that the process has begun
 

@@ -9,11 +9,10 @@ from typing import TYPE_CHECKING, Literal
 
 import msgspec
 
-from tlpool.cache.remote import settings
 from tlpool.errors import SetupError
 from tlpool.process import limits
 from tlpool.process.session import Journal, Live, Notice, Session
-from tlpool.server import connection
+from tlpool.server import connection, running
 from tlpool.server.counts import Counts
 
 if TYPE_CHECKING:
@@ -65,7 +64,7 @@ def enable(
     if output:
         recording.RecordingWriter(output).prepare()
     sources = [Path(ahead)] if isinstance(ahead, str | os.PathLike) else [*map(Path, ahead)]
-    building = start(live, sources, gpu)
+    building = start(live, sources, gpu, timeout)
     _enabled.close()
     if building:
         _enabled.callback(building.cancel)
@@ -91,35 +90,48 @@ def checked(
     timeout: float | None,
     on_miss: str,
     trials: int | None = None,
+    remote: str | None = None,
+    remote_read_only: bool = False,
 ) -> Live:
+    """Also sets the variables that the program needs. The project's `gpus` never replaces its real GPU."""
     from tlpool.adapter import toolchain
-    from tlpool.core import gpus
-    from tlpool.sources import quantities
+    from tlpool.core import debug_log, gpus
+    from tlpool.sources import project, quantities
 
+    debug_log.start()
     if on_miss not in ("build", "warn", "fail"):
         raise SetupError(f"on_miss must be 'build', 'warn' or 'fail', not {on_miss!r}.")
     quantities.check_trials(trials)
     limits.settings()  # these refuse a bad variable here, and not in the server
     limits.idle_seconds()
-    settings.current()
     if profile := gpus.resolve(gpu) if gpu else None:
         toolchain.require_nvcc(profile)
+    timeout = project.timeout(timeout).value
     deadline = None if timeout is None else min(limits.checked_timeout(timeout), 1e6)
-    return Live(profile, address, deadline, on_miss, trials)
+    project.hand_over_remote(remote, remote_read_only)
+    project.hand_over_cache()
+    toolchain.log()
+    return Live(profile, project.address_for_programs(address), deadline, on_miss, trials)
 
 
-def start(live: Live, ahead: Sequence[Path], gpu: str | os.PathLike[str] | None) -> "Ahead | None":
-    """Start the server, and give it the sources. Raises SetupError for a bad one."""
+def start(
+    live: Live, ahead: Sequence[Path], gpu: str | os.PathLike[str] | None, timeout: float | None = None
+) -> "Ahead | None":
+    """Start the server, and give it the sources. Raises SetupError for a bad one.
+
+    `timeout` is the flag's, which unlike the project's beats a sweep's own.
+    """
     if not ahead:
         if live.on_miss != "fail":
+            running.log_state(live.address)
             connection.start_early(live.address)
         return None
     from tlpool.server.ahead import Ahead
     from tlpool.sources import job_groups
 
-    groups = job_groups.read(ahead, [os.fspath(gpu)] if gpu else [])
+    groups = job_groups.read(ahead, [os.fspath(gpu)] if gpu else [], for_this_machine=True)
     building = Ahead(live.address, live.timeout)
-    building.add(groups)
+    building.add(groups, timeout and live.timeout)
     building.finish()
     return building
 

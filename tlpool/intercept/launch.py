@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 import psutil
 
+from tlpool.core import debug_log
 from tlpool.errors import SetupError
 from tlpool.process import system, tree
 from tlpool.process.session import Journal, Notice
@@ -49,6 +50,7 @@ def run(command: Sequence[str], env: Mapping[str, str], journal: Journal, warn: 
 def start(
     command: Sequence[str], env: Mapping[str, str], prepare: Callable[[], None], **streams: Any
 ) -> subprocess.Popen[bytes]:
+    debug_log.info("starting %s", command[0])  # its arguments may hold credentials
     try:
         return subprocess.Popen(
             command, env={**os.environ, **env}, close_fds=False, preexec_fn=prepare, **streams

@@ -12,7 +12,7 @@ from tlpool.adapter.user_code.tracebacks import explain
 from tlpool.cache import notes
 from tlpool.cache.remote import settings
 from tlpool.cache.store import Cache
-from tlpool.core import build_context
+from tlpool.core import build_context, debug_log
 from tlpool.core.recording import RecordedKernel
 from tlpool.core.request import Request
 from tlpool.intercept import interruptions
@@ -51,8 +51,10 @@ class LivePolicy:
             if place in _left_to_program or (found and _provided & {place, *aliases}):
                 return
             if found and not _is_stale(found, make):
+                debug_log.debug("hit %s", found)
                 _provided.add(place)
                 return self._count(Counts(hits=1), began)
+            debug_log.debug("%s %s", "stale" if found else "miss", found or place)
             if (place, self._options.timeout) not in _overruns:
                 self._count(self._build(entries[0], roots, make()), began)
         except Exception as error:  # the program must not suffer for it
@@ -65,6 +67,7 @@ class LivePolicy:
             raise TimeoutError(overrun)
 
     def fall_back(self, fallback: Fallback, began: float | None = None) -> None:
+        debug_log.info("fallback (%s): %s", fallback.reason, fallback.text)
         if fallback.reason not in _explained:
             _explained.add(fallback.reason)
             self._say(fallback.text + " The program compiles by itself." * (fallback.reason != "stale"))
@@ -163,4 +166,6 @@ def _pull(kernel: RecordedKernel, roots: Sequence[Path], warn: Callable[[str], N
 
     cache = Cache(roots)
     cache.open()
-    return bool(shared(wanted).pull(cache, kernel.gpu.name, [kernel.request], warn))
+    is_hit = bool(shared(wanted).pull(cache, kernel.gpu.name, [kernel.request], warn))
+    debug_log.debug("%s: %s in the remote %s", kernel.request, "hit" if is_hit else "miss", wanted)
+    return is_hit

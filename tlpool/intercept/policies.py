@@ -15,7 +15,7 @@ from tlpool.adapter import context, environment, kernel_files
 from tlpool.adapter.user_code.tracebacks import explain
 from tlpool.cache.lookup import Lookup
 from tlpool.cache.store import Cache
-from tlpool.core import gpus, headers, recording, source_files
+from tlpool.core import debug_log, gpus, headers, recording, source_files
 from tlpool.core.request import Request
 from tlpool.errors import log
 from tlpool.intercept import interruptions, live
@@ -39,6 +39,7 @@ def on_request(make: Callable[[], Request], tuner: str | None, is_loaded: bool =
         return
     try:
         request = make()
+        debug_log.debug("the program asks for %s", request)
         for each in sessions:
             if each.output:
                 _record(request, tuner, each, Path(each.output))

@@ -11,12 +11,13 @@ from typing import Any
 import psutil
 
 from tlpool.adapter.environment import BUILD_SETTINGS, CACHE_DIR
-from tlpool.core import recording
+from tlpool.core import debug_log, recording
 from tlpool.core.gpus import Profile
 from tlpool.errors import SetupError, errors_named, log
 from tlpool.intercept import attach
 from tlpool.process.import_hook import Finder
 from tlpool.process.session import Journal, Notice, Session
+from tlpool.sources import project
 from tlpool.wording import counted
 
 
@@ -33,6 +34,7 @@ def record(path: str | os.PathLike[str], *, replace: bool = False) -> Iterator[N
     Raises:
         SetupError: The file is not a recording, the block asked for no kernel, or one could not be noted.
     """
+    debug_log.start()
     finder = Finder(("tilelang",), attach.importing)
     with (replacing if replace else appending)(Path(path)) as file, new_session(file, None) as journal:
         with journal.session.entered(), attach.joined(journal.session, finder):
@@ -54,7 +56,7 @@ def new_session(output: Path | None, profile: Profile | None, **more: Any) -> It
 
 
 def given_settings() -> dict[str, str]:
-    given = psutil.Process().environ()  # as it was before the program changed any
+    given = psutil.Process().environ() | project.handed_over  # as it was before the program changed any
     return {name: given[name] for name in (*BUILD_SETTINGS, CACHE_DIR) if name in given}
 
 

@@ -13,10 +13,11 @@ import msgspec
 
 from tlpool.errors import SetupError, errors_named
 from tlpool.process.coverage import Rehearsed
-from tlpool.reports import html
-from tlpool.results import Artifact, Report, Result, Trial, Tuned
+from tlpool.reports import html, junit
+from tlpool.results import Artifact, Repeatable, Report, Result, Trial, Tuned
 
 FORMAT_VERSION = 1
+MAX_COMMANDS = 200
 _TRIAL_FIELDS = tuple(field.name for field in dataclasses.fields(Trial))
 
 
@@ -33,18 +34,18 @@ def check_writable(what: str, path: Path) -> None:
 
 
 def write(report: Report, path: Path, rehearsed: Sequence[Rehearsed] = ()) -> None:
-    render = _FORMATS[path.suffix.lower()]
-    text = _json(report, rehearsed) if render is _json else render(report)
+    text = _FORMATS[path.suffix.lower()](report, rehearsed)
     with errors_named(path):
         path.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
 def _json(report: Report, rehearsed: Sequence[Rehearsed] = ()) -> str:
+    commands = _ReproCommands()
     document = {
         "version": FORMAT_VERSION,
         "seconds": round(report.seconds, 3),
         "counts": report.counts,
-        "results": list(map(_result, report.results)),
+        "results": [_result(result, commands) for result in report.results],
         **({"rehearsals": list(map(_rehearsal, rehearsed))} if rehearsed else {}),
     }
     return json.dumps(document, indent=1, default=str, skipkeys=True) + "\n"  # a config may hold anything
@@ -66,23 +67,25 @@ def _rehearsal(run: Rehearsed) -> dict[str, Any]:
     }
 
 
-def _result(result: Result) -> dict[str, Any]:
+def _result(result: Result, commands: "_ReproCommands") -> dict[str, Any]:
     return {
         "job": str(result.job),
         "gpu": result.gpu,
         "status": result.status,
         "node": result.node,
         "error": result.error,
+        "repro": commands(result),
         "log": result.log,
         "seconds": {phase: round(seconds, 4) for phase, seconds in result.seconds.items()},
-        "artifacts": list(map(_artifact, result.artifacts)),
-        **(_tuning(result) if isinstance(result, Tuned) else {}),
+        "artifacts": [_artifact(each) | {"repro": commands(each)} for each in result.artifacts],
+        **(_tuning(result, commands) if isinstance(result, Tuned) else {}),
     }
 
 
-def _tuning(tuned: Tuned) -> dict[str, Any]:
+def _tuning(tuned: Tuned, commands: "_ReproCommands") -> dict[str, Any]:
     plain = ("config", "latency_ms", "partial", "untried", "checked", "card", "notes")
-    return {**{name: getattr(tuned, name) for name in plain}, "trials": list(map(_trial, tuned.trials))}
+    trials = [_trial(each) | {"repro": commands(each)} for each in tuned.trials]
+    return {**{name: getattr(tuned, name) for name in plain}, "trials": trials}
 
 
 def _trial(trial: Trial) -> dict[str, Any]:
@@ -127,4 +130,22 @@ def _artifact(artifact: Artifact) -> dict[str, Any]:
     }
 
 
-_FORMATS: dict[str, Callable[[Report], str]] = {".json": _json, ".csv": _csv, ".html": html.render}
+class _ReproCommands:
+    """The first failures of a report get their commands. Saving more would push the first out."""
+
+    def __init__(self) -> None:
+        self._given: set[str] = set()
+
+    def __call__(self, failed: Repeatable) -> str | None:
+        if len(self._given) < MAX_COMMANDS and (command := failed.repro_command()):
+            self._given.add(command)
+            return command
+        return None
+
+
+_FORMATS: dict[str, Callable[[Report, Sequence[Rehearsed]], str]] = {
+    ".json": _json,
+    ".csv": lambda report, _: _csv(report),
+    ".html": lambda report, _: html.render(report),
+    ".xml": lambda report, rehearsed: junit.render(report, rehearsed, _ReproCommands()),
+}

@@ -24,13 +24,13 @@ class Ahead:
         self._executor = Executor(
             cache, server, timeout or DEFAULT_TIMEOUT, server.env, is_named=False, remote=settings.current()
         )
-        self._timeout = timeout
         self._pending: set[Future[Result]] = set()
         self._is_finished = False
 
-    def add(self, groups: Iterable[JobGroup]) -> None:
+    def add(self, groups: Iterable[JobGroup], timeout: float | None = None) -> None:
+        """`timeout` beats a sweep's own, which beats the one that this was made with."""
         try:
-            for future in self._executor.submit(groups, self._timeout, protocol.AHEAD):
+            for future in self._executor.submit(groups, timeout, protocol.AHEAD):
                 self._pending.add(future)
                 future.add_done_callback(self._on_done)
         except (SetupError, RuntimeError) as error:

@@ -17,6 +17,7 @@ from msgspec import structs
 
 from tlpool.adapter import toolchain
 from tlpool.cache.remote import settings
+from tlpool.core import debug_log
 from tlpool.core.gpus import Profile
 from tlpool.core.messages import Cancel
 from tlpool.core.recording import Recorded, RecordedKernel
@@ -27,7 +28,7 @@ from tlpool.errors import log
 from tlpool.jobs import Job
 from tlpool.process import limits
 from tlpool.results import Result
-from tlpool.server import identity, protocol
+from tlpool.server import identity, protocol, running
 from tlpool.server.connection import ServerConnection, ServerLost
 
 
@@ -42,18 +43,26 @@ def build(
     wanted = identity.current(address)
     packer = Packer(kernel.gpu, {} if address else None, wanted.env)
     call, code = packer.pack(Job(Recorded(Path(), kernel), _base=""))
-    cache = tuple(map(str, roots))
+    call, cache = structs.replace(call, is_logged=debug_log.is_on()), tuple(map(str, roots))
+    running.log_state(address)
     terms = protocol.Terms(0, cache, cache, is_named=True, remote=settings.current())
     with contextlib.closing(ServerConnection(wanted)) as server:
         if code:
             server.send(code)
         server.send(protocol.Submit(0, terms, call, timeout, protocol.WAITED_FOR, ("The kernel", kernel)))
         done = server.receive()
-    result: Result = pickle.loads(done.result)
+    result = _opened(done, kernel.request)
     for warning in done.warnings:
         if warning not in result.log:
             warn(warning)
     return result
+
+
+def _opened(done: protocol.Done, label: object) -> Result:
+    answer: tuple[Result, list[tuple[float, str]]] = pickle.loads(done.result)
+    for when, line in answer[1]:
+        debug_log.debug_at(when, f"{label}: {line}")
+    return answer[0]
 
 
 class ServerDispatcher:
@@ -64,6 +73,7 @@ class ServerDispatcher:
         limits.settings()  # these refuse a bad variable here, and not in the server
         limits.idle_seconds()
         wanted = identity.current(address)
+        running.log_state(address)
         # Jobs carry whatever differs from `env`. The server's own worker needs it all, and a node must not.
         self.env, self.ships_code = dict(os.environ) if address else wanted.env, bool(address)
         self._variables = {} if address else identity.job_variables()
@@ -141,7 +151,7 @@ class ServerDispatcher:
                 if state := self._jobs.get(done.id):
                     for warning in done.warnings:
                         self._warn_once(warning)
-                    result = dataclasses.replace(pickle.loads(done.result), job=state.future.job)
+                    result = dataclasses.replace(_opened(done, state.future), job=state.future.job)
                     with contextlib.suppress(InvalidStateError):  # it was cancelled meanwhile
                         state.future.set_result(result)
                         del self._jobs[done.id]

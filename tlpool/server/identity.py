@@ -28,7 +28,7 @@ _READ_AT_START = re.compile(
     r"|(LD|TLPOOL|TILELANG|TL|TVM|ROCM|NVCC|CUTE_DSL|GCC|NIX)_\w+"
 )
 _OF_ONE_CLIENT = re.compile(
-    r"TLPOOL_(SESSIONS|WORKER|SERVER_\w+|REMOTE\w*)|TILELANG_(CACHE_DIR|TMP_DIR|\w*DISABLE_CACHE|PRINT_ON_COMPILATION)"
+    r"TLPOOL_(LOG|SESSIONS|WORKER|SERVER_\w+|REMOTE\w*)|TILELANG_(CACHE_DIR|TMP_DIR|\w*DISABLE_CACHE|PRINT_ON_COMPILATION)"
 )
 # Of the rest that describe a process, those that a job's code may read. The server has none of them.
 _FOR_JOBS = re.compile(

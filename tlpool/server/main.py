@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 import functools
+import itertools
 import json
 import logging
 import os
@@ -23,7 +24,7 @@ from msgspec import structs
 
 from tlpool.adapter import environment
 from tlpool.cache.store import Cache
-from tlpool.core import gpus
+from tlpool.core import debug_log, gpus
 from tlpool.core.messages import Call, Cancel, Code, Heartbeat
 from tlpool.core.recording import Recorded
 from tlpool.dispatch import remote_access
@@ -76,6 +77,7 @@ class Server:
         self._dispatcher: asyncio.Future[Dispatcher]
         self._admitted: set[str] = set()
         self._clients: set[_Client] = set()
+        self._numbers = itertools.count(1)
         self._used = time.monotonic()
         self._end: str | None = None  # why
 
@@ -172,13 +174,18 @@ class Server:
             if not (kernel or call.origin.code):
                 call = client.with_own_imports(call)
             state = JobState(future, call, code, command.timeout, command.priority, submission)
-            answer = functools.partial(self._answer, client, command.id, state)
+            lines: list[tuple[float, str]] = []
+            if call.is_logged:
+                state.on_trace = functools.partial(_trace, f"job {next(self._numbers)}", call, lines)
+            answer = functools.partial(self._answer, client, command.id, state, lines)
             future.add_done_callback(
                 functools.partial(asyncio.get_running_loop().call_soon_threadsafe, answer)
             )
             dispatcher.submit(state)
 
-    def _answer(self, client: _Client, job: int, state: JobState, future: Future[Result]) -> None:
+    def _answer(
+        self, client: _Client, job: int, state: JobState, lines: object, future: Future[Result]
+    ) -> None:
         if client.jobs.pop(job, None) is None or future.cancelled():
             return
         if error := future.exception():
@@ -187,7 +194,7 @@ class Server:
                 self._stop("its worker cannot build")
         else:
             result = dataclasses.replace(future.result(), job=Job(None))
-            client.tell(protocol.Done(job, pickle.dumps(result), state.warnings))
+            client.tell(protocol.Done(job, pickle.dumps((result, lines)), state.warnings))
 
 
 def _submission(terms: protocol.Terms) -> Submission:
@@ -199,6 +206,19 @@ def _submission(terms: protocol.Terms) -> Submission:
     )
 
 
+def _trace(job: str, call: Call, lines: list[tuple[float, str]], text: str) -> None:
+    """The client gets the lines with its result, so only the server's log has those of a job that hangs."""
+    line = debug_log.as_line(text, call.environment.env)
+    lines.append((time.time(), line))
+    _note(f"{job}: {line}")
+
+
+class _ServerLog(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno != logging.WARNING:  # each client logs its own warnings
+            _note(self.format(record))
+
+
 def _note(text: str) -> None:
     with contextlib.suppress(OSError):  # the disk may be full
         os.write(2, f"{time.strftime('%F %T')} server {os.getpid()} {text}\n".encode(errors="replace"))
@@ -208,7 +228,8 @@ def _main(address: str, described: str, descriptor: str, idle_seconds: str) -> N
     system.reset_signals()
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)  # each kernel that is waited for takes one
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 1 << 16)), hard))
-    log.setLevel(logging.ERROR)  # each client logs its own warnings
+    log.setLevel(logging.INFO)
+    log.addHandler(_ServerLog())
     _note("starts")
     listener = socket.socket(fileno=int(descriptor))
     listener.set_inheritable(False)

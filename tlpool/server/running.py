@@ -1,7 +1,9 @@
 """The servers that are running. They are found by their command lines, so even a frozen one is."""
 
 import contextlib
+import functools
 import json
+import logging
 import os
 import time
 from dataclasses import dataclass
@@ -9,10 +11,13 @@ from pathlib import Path
 
 import psutil
 
+from tlpool.core import debug_log
+from tlpool.errors import SetupError
 from tlpool.process import tree
-from tlpool.server import connection, folder
+from tlpool.server import connection, folder, identity
 
 _GRACE_SECONDS = 5
+_log_once = functools.lru_cache(1)(debug_log.info)
 
 
 @dataclass(frozen=True)
@@ -51,6 +56,16 @@ def servers() -> list[RunningServer]:
             if is_ours and os.path.realpath(os.path.dirname(socket)) == home:
                 found.append(RunningServer(process, Path(socket), json.loads(described)))
     return found
+
+
+def log_state(address: str | None) -> None:
+    """Before connecting. Whatever is wrong, the connection reports it."""
+    if debug_log.is_on(logging.INFO):
+        with contextlib.suppress(OSError, SetupError):
+            name, home = identity.current(address).socket_name, folder.path()
+            found = next((each for each in servers() if each.socket.name == name), None)
+            state = f"found as process {found.process.pid}" if found else "started, since none was found"
+            _log_once("server %s is %s. Its log is %s", name, state, home / folder.LOG)
 
 
 def _alive(processes: list[psutil.Process]) -> list[int]:

@@ -1,7 +1,7 @@
 """The files that `warm` and `check` take, sweeps and recordings, as jobs by GPU type."""
 
 import glob
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -13,7 +13,7 @@ from tlpool.dispatch.executor import JobGroup
 from tlpool.dispatch.unbuildable import tuner_of
 from tlpool.errors import SetupError, log
 from tlpool.results import Result, Status
-from tlpool.sources import edits, sweep
+from tlpool.sources import edits, project, sweep
 
 
 class _RecordedJob(jobs.Job):
@@ -26,12 +26,19 @@ class _LostRecords(jobs.Job):
         return f"the rest of {self.kernel.name}"
 
 
-def read(paths: Sequence[Path], gpu_names: Sequence[str]) -> list[JobGroup]:
-    """All bad input is refused here, before any work starts."""
+def read(paths: Sequence[Path], gpu_names: Sequence[str], for_this_machine: bool = False) -> list[JobGroup]:
+    """All bad input is refused here, before any work starts.
+
+    A sweep that names no GPU type gets the project's, unless its kernels are `for_this_machine`.
+    """
+
+    def unnamed() -> list[gpus.Profile]:
+        return [gpus.default()] if for_this_machine else project.gpus().value
+
     flagged = [gpus.resolve(name) for name in gpu_names]
     recordings = {path: recording.salvage(path, flagged) for path in paths if recording.is_recording(path)}
     sweeps = [sweep.read(path) for path in paths if path not in recordings]
-    types = [gpus.distinct(flagged or each.profiles() or [gpus.default()]) for each in sweeps]
+    types = [gpus.distinct(flagged or each.profiles() or unnamed()) for each in sweeps]
     jobs.check_count(sum(each.size() * len(its) for each, its in zip(sweeps, types, strict=True)))
     check_files(kernel.cases[0] for each in sweeps for kernel in each.kernels)
     groups = []
@@ -79,6 +86,11 @@ def losses(groups: Sequence[JobGroup]) -> list[Result]:
 
 
 def all_well(results: Sequence[Result]) -> bool:
+    is_excused = excused(results)
+    return all(result.ok or is_excused(result) for result in results)
+
+
+def excused(results: Sequence[Result]) -> Callable[[Result], bool]:
     """As in a job, one good config excuses the others of its recorded `@autotune` call."""
-    excused = {tuner_of(result) for result in results if result.ok} - {None}
-    return all(r.ok or (r.status is Status.FAILED and tuner_of(r) in excused) for r in results)
+    tuners = {tuner_of(result) for result in results if result.ok} - {None}
+    return lambda result: result.status is Status.FAILED and tuner_of(result) in tuners

@@ -8,10 +8,21 @@ from collections.abc import Sequence
 from functools import partial
 
 from tlpool.adapter.user_code.tracebacks import explain
-from tlpool.core import measurement, retry
+from tlpool.core import debug_log, measurement, retry
 from tlpool.core.measurement import Candidate, CaseOpened, GpuReply, Measurement, is_transient
 from tlpool.jobs import Job
-from tlpool.results import Artifact, Result, Span, Status, Trial, TrialStatus, Tuned, config_text, headline
+from tlpool.results import (
+    Artifact,
+    Result,
+    Span,
+    Status,
+    Trial,
+    TrialStatus,
+    Tuned,
+    config_text,
+    headline,
+    set_repro,
+)
 from tlpool.sources.space import Config, Space
 from tlpool.tune import final, guide, pruning
 from tlpool.tune.gpu_runner import GpuRunner, SetupFailure, as_measurement, lost
@@ -126,7 +137,7 @@ class Case:
         checked = bool(self._opened and self._opened.checked)
         if best and not checked:
             notes.append("No output was checked, since there is no reference. A wrong config can win.")
-        return Tuned(
+        tuned = Tuned(
             job=self._job,
             gpu=self._shared.profile.name,
             status=artifact.status if artifact else Status.FAILED if self.done else stopped,
@@ -145,6 +156,9 @@ class Case:
             notes=tuple(notes),
             _progress=tuple(self._progress),
         )
+        if trials and not best:  # the trial that its error quotes
+            set_repro(tuned, trials[0].repro_command)
+        return tuned
 
     def _untried(self) -> int:
         size = self._search.size if self._search else self._space.size if self._space else 0
@@ -209,7 +223,7 @@ class Case:
             return
         kernels = [each for each in result.artifacts if each.config is not None] or result.artifacts
         if not result.ok:
-            self._rule_out(index, TrialStatus(result.status), result.error)
+            set_repro(self._rule_out(index, TrialStatus(result.status), result.error), result.repro_command)
         elif len(kernels) != 1:
             error = f"The job asks for {len(kernels)} kernels, and only a job with one can be tuned."
             self._rule_out(index, TrialStatus.FAILED, error)
@@ -221,13 +235,21 @@ class Case:
 
     def _rule_out(
         self, index: int, status: TrialStatus, error: str | None, built: Artifact | None = None
-    ) -> None:
+    ) -> Trial:
         trial = self.ranking.rule_out(index, status, error, built.key if built else None)
         if is_transient(error):
             self._unbuilt.append(trial)
         self._tell(trial, built, is_its_own=not is_transient(error))
+        return trial
 
     def _tell(self, trial: Trial, built: Artifact | None, is_its_own: bool) -> None:
+        debug_log.debug(
+            "%s with %s: %s, %s",
+            self._job,
+            trial.config,
+            trial.status,
+            trial.error or f"{trial.latency_ms} ms",
+        )
         if self._search and is_its_own:
             self._search.tell(trial, built)
         if best := self.ranking.best:  # only the changes, and the last moment

@@ -19,6 +19,7 @@ from tlpool.core.retry import RetryableError
 from tlpool.nvcc import command, merge, primed, ptx
 from tlpool.process.children import Children
 from tlpool.results import Span
+from tlpool.wording import counted
 from tlpool.worker.cores import Cores, Meter, Rank, Stage
 from tlpool.worker.primed import HeaderKey, PrimedPool
 
@@ -58,6 +59,7 @@ class Batches:
         self._children = children
         self._scratch = scratch
         self._primed_pool = PrimedPool(children, scratch, primes, is_resident)
+        self.unbuilt = self._primed_pool.unbuilt
         self._priming: set[HeaderKey] = set()
         self._seen: deque[HeaderKey] = deque(maxlen=64)
         self._groups: dict[Hashable, list[_BatchMember]] = {}
@@ -70,6 +72,7 @@ class Batches:
         flags = build.front_flags()
         unit = merge.parse(build.source) if flags and not build.is_verbose() else None
         if flags is None or unit is None:
+            meter.trace("cannot share an nvcc run, because of its %s", "source" if flags else "flags")
             return None
         flags = merge.needed(flags, unit)
         member = _BatchMember(unit, flags, meter, cost, asyncio.get_running_loop().create_future())
@@ -202,13 +205,16 @@ class Batches:
                 else:
                     _settle(members)
                     await asyncio.sleep(0)  # the lone member claims a core, and should get this one
-            except (OSError, RetryableError, ptx.Unsplittable):  # a timeout too: each deadline finds a hang
+            # A timeout too: each member's own deadline finds a hang.
+            except (OSError, RetryableError, ptx.Unsplittable) as error:
+                _trace(members, "is built alone, since its batch met %r", error)
                 _settle(members)
             finally:
                 del self._running[task]
 
     async def _prime(self, members: list[_BatchMember], core: int) -> None:
         key, meter, start = members[0].key, members[0].meter, time.time()
+        meter.trace("has an nvcc read its headers, for this and later batches")
         self._priming.add(key)
         self._claim_a_core()
         others = (member for group in self._groups.values() for member in group if member.key == key)
@@ -225,15 +231,18 @@ class Batches:
         if nvcc := self._primed_pool.find(key, units):
             began = time.monotonic()
             with self._primed_pool.using(key, nvcc), contextlib.suppress(OSError, RetryableError):
+                _trace_command(members, nvcc.command)
                 succeeded, printed = await nvcc.compile(units, folder, budget)
                 if succeeded or merge.blamed(command.errors(printed)):
                     return succeeded, printed
+            _trace(members, "goes to a plain nvcc, since the primed one failed")
             self._primed_pool.give_up(key)
             if time.monotonic() - began >= budget:
                 raise TimeoutError
         source = folder / "batch.cu"
         source.write_text(merge.merge(units), encoding="utf-8")
-        return await self._children.run(command.to_ptx(key[0], source, folder / primed.PTX), folder, budget)
+        _trace_command(members, words := command.to_ptx(key[0], source, folder / primed.PTX))
+        return await self._children.run(words, folder, budget)
 
     async def _run(self, members: list[_BatchMember], core: int, task: "asyncio.Task[None]") -> None:
         def stop_if_unwanted(_: object) -> None:
@@ -246,6 +255,7 @@ class Batches:
         cost = sum(member.cost for member in members)
         budget = min(BUDGET_SECONDS, *(member.meter.remaining for member in members)) + BUDGET_FACTOR * cost
         folder = Path(tempfile.mkdtemp(dir=self._scratch))
+        _trace(members, "is in nvcc batch %s, which holds %s", folder.name, counted(len(members), "kernel"))
         start = time.time()
         try:
             succeeded, printed = await self._to_ptx(members, folder, budget)
@@ -264,6 +274,7 @@ class Batches:
 
     def _retry(self, members: list[_BatchMember], blamed: set[int]) -> None:
         """Those that the errors name are built alone, for their own error text. Failing that, halve."""
+        _trace(members, "is tried again, since its batch failed. The errors name %s of them", len(blamed))
         _settle([member for index, member in enumerate(members) if index in blamed])
         rest = [member for index, member in enumerate(members) if index not in blamed]
         for part in [rest] if len(rest) < len(members) else [rest[::2], rest[1::2]]:
@@ -275,3 +286,14 @@ def _settle(members: list[_BatchMember], module: str | None = None) -> None:
     for member in members:
         if not member.module.done():
             member.module.set_result(module)
+
+
+def _trace(members: list[_BatchMember], text: str, *args: object) -> None:
+    for member in members:
+        member.meter.trace(text, *args)
+
+
+def _trace_command(members: list[_BatchMember], words: list[str]) -> None:
+    """Once for a batch, of which only some members may be logged."""
+    if logged := next((member for member in members if member.meter.on_trace), None):
+        logged.meter.trace_command(words)

@@ -50,6 +50,7 @@ class Builder:
         self._scratch = scratch
         primes = "primed_nvcc" in speedups.on()
         self._batches = Batches(cores, children, scratch, primes, is_resident) if batch else None
+        self.unbuilt = self._batches.unbuilt if self._batches else {}  # speed-ups, as it turns out
         self._binaries: dict[_BinaryKey, _Binary] = {}  # oldest first
         self._ptxas: dict[tuple[str, ...], list[str]] = {}  # by nvcc's command; empty where nvcc must run it
         self._compiling: dict[_BinaryKey, _Attempt] = {}

@@ -4,8 +4,9 @@ import asyncio
 import contextlib
 import enum
 import itertools
+import shlex
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass, field
 
 from tlpool.core.messages import Outcome
@@ -100,6 +101,15 @@ class Meter:
     log: str = ""
     seconds: dict[str, float] = field(default_factory=dict)
     spans: list[Span] = field(default_factory=list)
+    on_trace: Callable[[str], None] | None = None  # takes the task's lines for the caller's debug log
+
+    def trace(self, text: str, *args: object) -> None:
+        if self.on_trace:
+            self.on_trace(text % args)
+
+    def trace_command(self, words: Sequence[str]) -> None:
+        if self.on_trace:
+            self.on_trace(f"runs {shlex.join(words)}")
 
     @property
     def remaining(self) -> float:
@@ -134,6 +144,7 @@ class CoreSlot:
 
     @contextlib.asynccontextmanager
     async def phase(self, name: str) -> AsyncIterator[None]:
+        self.meter.trace("begins phase %s on core %s", name, self.core)
         start, began = time.time(), time.monotonic()
         try:
             yield

@@ -3,13 +3,14 @@
 import contextlib
 import functools
 import os
+from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, NoReturn
 
 import msgspec
 
 from tlpool.adapter import callbacks, context, environment, startup
-from tlpool.adapter.speedups import heap, layout_cache
+from tlpool.adapter.speedups import heap, layout_cache, native
 from tlpool.adapter.user_code.tracebacks import explain
 from tlpool.core.messages import JobEnvironment, KernelRequest, warn
 from tlpool.process import system
@@ -37,16 +38,8 @@ class Process(ForkServer):
             self._lower(step)
 
     def _enter(self, given: JobEnvironment) -> None:
-        from tlpool.adapter.simulated_gpu import device, invented, simulation
-
         self._context = given
-        environment.adopt(given.env, (*given.unset, environment.CACHE_DIR))
-        environment.watch_cache(given.env.get(environment.CACHE_DIR), private=str(self.root / "unused"))
-        with contextlib.suppress(OSError):  # a node need not have that folder
-            os.chdir(given.cwd or ".")
-        invented.on_invented = _warn_of_invented
-        simulation.install(given.profile)
-        device.install(given.profile)
+        enter(given, self.root)
 
     def _import(self, step: steps.Import) -> None:
         from tlpool.adapter import capture
@@ -63,7 +56,7 @@ class Process(ForkServer):
             with subprocesses.collected(self._context, self.folder), imports.noting_reads(self.folder):
                 self._module = imports.load(step.module, step.origin)
                 can_fork = subprocesses.can_fork()
-        _check_answers()
+        check_answers()
         self._asked_at_import += tuple(msgspec.structs.replace(a, at_import=True) for a in recorder.asked)
         startup.settle()
         self.answer(steps.Imported(self._asked_at_import, imports.stamps, can_fork))
@@ -98,7 +91,7 @@ class Process(ForkServer):
         failure = failure or unsupported.caught()
         if not failure and all(asked.at_import for asked in recorder.asked):
             failure = f"LookupError: The job asked TileLang for no kernel.{hint}"
-        _check_answers()
+        check_answers()
         if step.lower:
             raise RuntimeError(
                 failure or "Run again under its callback, the job did not ask for this kernel."
@@ -127,11 +120,24 @@ class Process(ForkServer):
             context.adopt(captured.request.context)
             with system.naming_killed_tools():
                 plan = lower.lower(captured, self.folder / "cache")
-            _check_answers()
+            check_answers()
             self.answer(steps.Lowered(plan))
         except BaseException as error:
             self.fail(error)
         os._exit(0)
+
+
+def enter(given: JobEnvironment, scratch: Path) -> None:
+    """Take on a job's variables, folder and GPU type."""
+    from tlpool.adapter.simulated_gpu import device, invented, simulation
+
+    environment.adopt(given.env, (*given.unset, environment.CACHE_DIR))
+    environment.watch_cache(given.env.get(environment.CACHE_DIR), private=str(scratch / "unused"))
+    with contextlib.suppress(OSError):  # a node need not have that folder
+        os.chdir(given.cwd or ".")
+    invented.on_invented = _warn_of_invented
+    simulation.install(given.profile)
+    device.install(given.profile)
 
 
 @functools.cache
@@ -139,7 +145,7 @@ def _warn_of_invented(what: str, file: str, line: int) -> None:
     warn(f"{file}:{line}: Values were invented for {what}. On a GPU the job may ask for other kernels.")
 
 
-def _check_answers() -> None:
+def check_answers() -> None:
     from tlpool.adapter.simulated_gpu import device
 
     if device.unanswered:
@@ -148,4 +154,4 @@ def _check_answers() -> None:
 
 if __name__ == "__main__":
     process = Process()
-    process.main(lambda: steps.Started(startup.start(process.root)), process.take)
+    process.main(lambda: steps.Started(startup.start(process.root), native.unbuilt), process.take)

@@ -67,7 +67,7 @@ class Worker:
                     advice = "" if self._disk.look() else f"\n{self._disk.advice}"
                     return self._tell(messages.Broken(failure.error + advice))
                 await self._disk.wait()
-        self._tell(messages.Ready())
+        self._tell(messages.Ready(self._tasks.parents.unbuilt | self._tasks.builder.unbuilt))
         if stub := self._tasks.parents.stub:
             self._tasks.builder.linker.precompile(stub)
         if self._is_doubted and await self._is_sound():
@@ -136,6 +136,8 @@ class Worker:
                     if isinstance(command, Build)
                     else Elaborated(command.id, failure)
                 )
+            if command.call.is_logged:
+                self._tell(messages.Logged(command.id, "is tried again, since the scratch disk was full"))
             await asyncio.sleep(pause)
             note = "tlpool: the scratch disk was full, so this was done again.\n"
         if note and not isinstance(event, Lost):

@@ -25,7 +25,7 @@ SLOW_IMPORT_SECONDS = 2
 SPARE_PARENTS = 8
 
 _THREADED = "tlpool: {} leaves threads or processes at work, which a fork lacks, so each job imports it.\n"
-_WARM_ENV = {
+WARM_ENV = {
     "CUDA_VISIBLE_DEVICES": "",
     "HIP_VISIBLE_DEVICES": "",
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # or the import starts the driver, and a fork's cuInit segfaults
@@ -34,6 +34,7 @@ _WARM_ENV = {
     "MKL_NUM_THREADS": "1",
     "TILELANG_PRINT_ON_COMPILATION": "0",
     "TILELANG_DISABLE_CACHE": "0",
+    "TLPOOL_LOG": "0",  # a job's own log stays as it is
     "TQDM_DISABLE": "1",
 }
 
@@ -83,6 +84,7 @@ class Parents:
         self._warming = asyncio.Lock()
         self._parents: dict[bytes, Parent] = {}  # least recently used first
         self.stub: HostBuild | None = None
+        self.unbuilt: dict[str, str] = {}  # the speed-ups whose libraries could not be made
 
     async def warm(self) -> ForkedProcess:
         async with self._warming:
@@ -101,6 +103,8 @@ class Parents:
         for name in dict.fromkeys([package, module]):
             above, parent = parent, self._find(call, name, parent, meter)
             parent.users += 1
+            if name and not parent.task.done():
+                meter.trace("waits for the import of %s", name)
             if above:
                 self.release(above)
             try:
@@ -125,7 +129,7 @@ class Parents:
             self._retire(key)
 
     async def _start_warm(self) -> ForkedProcess:
-        env = {**os.environ, **_WARM_ENV, "TILELANG_CACHE_DIR": str(self._scratch / "unused")}
+        env = {**os.environ, **WARM_ENV, "TILELANG_CACHE_DIR": str(self._scratch / "unused")}
         env.setdefault(
             "GLIBC_TUNABLES", "glibc.malloc.tcache_count=4096"
         )  # lowering is many small allocations
@@ -142,7 +146,7 @@ class Parents:
                 ) from None
             raise
         assert isinstance(started, steps.Started)
-        self.stub = started.stub
+        self.stub, self.unbuilt = started.stub, started.unbuilt
         return python
 
     def _find(self, call: Call, module: str | None, above: Parent | None, meter: Meter) -> Parent:

@@ -10,6 +10,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from tlpool.adapter.speedups import native
 from tlpool.core.retry import RetryableError
 from tlpool.nvcc import host, merge, primed
 from tlpool.process import capacity, system
@@ -35,6 +36,7 @@ class PrimedNvcc:
         self._children, self._flags = children, flags
         self._folder = Path(tempfile.mkdtemp(dir=scratch))
         self._macros = self._folder / primed.MACROS
+        self.command = primed.read_headers(flags, self._folder / primed.HEADERS)
         self._held = contextlib.ExitStack()
         self._held.callback(shutil.rmtree, self._folder, ignore_errors=True)
 
@@ -52,7 +54,7 @@ class PrimedNvcc:
         with theirs:
             theirs.set_inheritable(True)
             output = self._held.enter_context(contextlib.closing(Output()))
-            pid, exited = self._children.spawn(primed.read_headers(self._flags, headers), env, output)
+            pid, exited = self._children.spawn(self.command, env, output)
         self._children.watchdog.guard(pid)
         self._held.callback(ProcessGroup(pid, exited, self._children.watchdog).end)
         listing = ["env", f"LD_PRELOAD={env['LD_PRELOAD']}", *primed.list_macros(self._flags, for_macros)]
@@ -100,6 +102,7 @@ class PrimedPool:
         self._timers: dict[HeaderKey, asyncio.TimerHandle] = {}
         self._failed: set[HeaderKey] = set()
         self._library = scratch / "primed.so"
+        self.unbuilt: dict[str, str] = {}
         self._built = asyncio.create_task(self._build_library())
 
     def can_prime(self, key: HeaderKey) -> bool:
@@ -166,7 +169,9 @@ class PrimedPool:
     async def _build_library(self) -> None:
         command = host.own_library(primed.SOURCE, self._library)
         with contextlib.suppress(OSError, RetryableError):  # opening it then fails
-            await self._children.run(command, self._scratch, START_SECONDS)
+            succeeded, printed = await self._children.run(command, self._scratch, START_SECONDS)
+            if self._is_on and not succeeded:
+                self.unbuilt["primed_nvcc"] = native.why_unbuilt(printed)
 
 
 async def _number(reply: socket.socket) -> int:

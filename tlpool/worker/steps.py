@@ -33,6 +33,7 @@ Step = Import | RunJob | Lower
 
 class Started(Message, frozen=True):
     stub: HostBuild | None
+    unbuilt: dict[str, str]  # as in `Ready`
 
 
 class Imported(Message, frozen=True):

@@ -59,7 +59,7 @@ class Tasks:
         self.builder = Builder(self.cores, children, scratch, start.batch, start.is_resident)
 
     async def elaborate(self, command: Elaborate) -> Elaborated:
-        meter = Meter(self.cores, self._node, command.priority, command.timeout)
+        meter = self._meter(command, command.priority)
         try:
             with contextlib.ExitStack() as held:
                 parent = await self._parent(command.id, command.call, meter, held)
@@ -80,7 +80,7 @@ class Tasks:
 
     async def build(self, command: Build, reuse: bool = True) -> Built:
         priority = self.promoted.get(command.id, command.priority)
-        meter = self._meters[command.id] = Meter(self.cores, self._node, priority, command.timeout)
+        meter = self._meters[command.id] = self._meter(command, priority)
         code = self.code.get(command.call.origin.code or "")
         context = _with_todays_headers(command, code)
         copies = None
@@ -118,6 +118,13 @@ class Tasks:
             self.cores.expect(task, False)
             parked.python.close()
             self.parents.release(parked.parent)
+
+    def _meter(self, command: Elaborate | Build, priority: int) -> Meter:
+        meter = Meter(self.cores, self._node, priority, command.timeout)
+        if command.call.is_logged:
+            which = f"{command.request.key[:12]} " if isinstance(command, Build) else ""
+            meter.on_trace = lambda text: self._tell(messages.Logged(command.id, which + text))
+        return meter
 
     async def _lower(self, command: Build, meter: Meter, copies: HeaderCopies | None) -> Plan:
         request = command.request

@@ -26,6 +26,7 @@ class Tools:
 
     async def run(self, tool: list[str], folder: Path, slot: CoreSlot, phase: str) -> str:
         async with slot.phase(phase):
+            slot.meter.trace_command(tool)
             succeeded, printed = await self.children.run(tool, folder, slot.meter.remaining)
         if not succeeded:
             errors = command.errors(printed.replace(f"{folder}{os.sep}", ""))

@@ -29,8 +29,9 @@ class Compiled(Exception):
 class Compilers:
     """Runs TileLang's commands, and keeps what they say of errors and of resources."""
 
-    def __init__(self, request: Request, scratch: Path) -> None:
-        self._request = request
+    def __init__(self, request: Request, scratch: Path, kept: Path | None = None) -> None:
+        """With `kept`, all output is shown, and a source that would be in no file is left in that folder."""
+        self._request, self._kept = request, kept
         self._scratch = scratch
         self._copies = HeaderCopies.given()
         self._printed = ""
@@ -90,6 +91,8 @@ class Compilers:
 
     def _nvrtc_program(self, nvrtc: Any, source: bytes, *rest: Any) -> Any:
         text = self._copies.source(source.decode()).encode() if self._copies else source
+        if self._kept:
+            (self._kept / "device_kernel.cu").write_bytes(text)
         return nvrtc.nvrtcCreateProgram(text, *rest)
 
     def _nvrtc(self, nvrtc: Any, program: Any, _: int, options: list[bytes]) -> Any:
@@ -107,6 +110,8 @@ class Compilers:
     def _hear(self, output: bytes, tool: str, failed: bool) -> None:
         """TileLang's own error would give the source and the command, and not the complaint."""
         self._printed = output.decode(errors="replace")
+        if self._kept:
+            print(self._printed, end="", file=sys.stderr)
         if failed:
             errors = command.errors(self._printed) or "failed with no message"
             raise RuntimeError(f"Compilation error: {tool}: {errors}")

@@ -47,10 +47,11 @@ def _refuse(here: Request, request: Request) -> NoReturn:
     raise RuntimeError(f"This machine gives the kernel another key. {'; '.join(found) or differences.UNSEEN}")
 
 
-def lower(captured: Captured, scratch: Path) -> Plan:
+def lower(captured: Captured, scratch: Path, kept: Path | None = None) -> Plan:
+    """`kept` is as for `Compilers`."""
     request = captured.request
     tilelang.env.TILELANG_CACHE_DIR = str(scratch)
-    taken, compilers = _Commands(), backends.Compilers(request, scratch)
+    taken, compilers = _Commands(), backends.Compilers(request, scratch, kept)
     pooled = request.is_poolable and "pooled_nvcc" in speedups.on()
     with versions.staging_in(scratch), taken.in_place_of_compilers() if pooled else compilers.watched():
         kernel = keys.stock_cached(captured.cache, *captured.args, **captured.kwargs)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from tlpool.cache import entries, notes
+from tlpool.cache import entries, failures, notes
 from tlpool.cache.admin import parallel
 from tlpool.cache.store import OWN_FOLDER, YOUNG_SECONDS, Cache, CacheError
 from tlpool.core.messages import Entry
@@ -32,6 +32,7 @@ class ItemKind(enum.Enum):
     BINARY = "device binary", "device binaries"
     NOTE = "note", "notes"
     DAMAGED = "entry set aside", "entries set aside"
+    FAILURE = "saved failure", "saved failures"
     UNFINISHED = "unfinished write", "unfinished writes"
 
     def count(self, number: int) -> str:
@@ -40,7 +41,7 @@ class ItemKind(enum.Enum):
 
 OF_TUNING = (ItemKind.TRIAL, ItemKind.SEARCH)
 OWN_FILES = (ItemKind.NOTE, *OF_TUNING)
-LEFTOVERS = (ItemKind.DAMAGED, ItemKind.UNFINISHED)
+LEFTOVERS = (ItemKind.DAMAGED, ItemKind.FAILURE, ItemKind.UNFINISHED)
 
 _PLATFORM, _KEY = r"\w{1,30}-[\w.-]{1,50}", "[0-9a-f]{64}"
 _VERSION = r"\d[\w.-]{0,99}"
@@ -55,6 +56,7 @@ _PLACES = [
         (ItemKind.TRIAL, f"{OWN_FOLDER}/trials-v*", rf"{OWN_FOLDER}/trials-v\d{{1,9}}/{_KEY}\.json"),
         (ItemKind.SEARCH, f"{OWN_FOLDER}/searches-v*", rf"{OWN_FOLDER}/searches-v\d{{1,9}}/{_KEY}\.json"),
         (ItemKind.DAMAGED, f"{OWN_FOLDER}/damaged", rf"[^/]+/[^/]+/{_KEY}\.[\w.]+"),
+        (ItemKind.FAILURE, f"{OWN_FOLDER}/failures-v*", rf"[^/]+/[^/]+/[0-9a-f]+\{failures.SUFFIX}"),
         (ItemKind.UNFINISHED, f"{OWN_FOLDER}/staging", r"[^/]+/[^/]+/[\w.-]*[0-9a-f]{32}"),
         (ItemKind.UNFINISHED, "[0-9]*/*-*/.staging", rf"[^/]+/[^/]+/\.staging/{_KEY}_\w+"),
         (ItemKind.UNFINISHED, "[0-9]*/.staging/*-binaries", rf"[^/]+/\.staging/[^/]+/{_KEY}\.[\w.]+"),

@@ -38,7 +38,7 @@ def choose(cache: Cache, items: Sequence[Item], rules: Rules) -> list[ItemGroup]
     for item in sorted(own, key=lambda item: item.kind is not ItemKind.NOTE):
         age = now - item.written
         if item.kind in inventory.LEFTOVERS:
-            chosen += [[item]] * (item.kind is ItemKind.DAMAGED or age > STALE_SECONDS)
+            chosen += [[item]] * (item.kind is not ItemKind.UNFINISHED or age > STALE_SECONDS)
         elif item.kind is ItemKind.NOTE and item.key not in built:
             chosen += [[item]] * (age > _BUILD_SECONDS)
         elif item.kind in (ItemKind.KERNEL, ItemKind.NOTE):

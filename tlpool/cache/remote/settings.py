@@ -79,28 +79,18 @@ def current(url: str | os.PathLike[str] | None = None, read_only: bool = False) 
     text = (os.environ.get(URL, "") if url is None else os.fspath(url)).strip()
     if not text:
         return None
-    bare = RemoteSettings(_checked(text))
+    bare = RemoteSettings(checked_url(text))
     if importlib.util.find_spec("obstore") is None:
         raise SetupError("A remote needs obstore. Run `pip install obstore`.")
     wanted = _VARIABLES.get(bare.scheme)
     given = {name: value.strip() for name, value in os.environ.items() if wanted and wanted.fullmatch(name)}
     return RemoteSettings(
         bare.url,
-        read_only or _is_read_only() or bare.is_web,
+        read_only or read_only_variable() or bare.is_web,
         os.fsencode(os.environ.get(KEY, "").strip()),
         tuple((name, _checked_variable(name, value)) for name, value in sorted(given.items()) if value),
         limits.remote_seconds(),
     )
-
-
-def export(url: str | None, read_only: bool) -> None:
-    """For the processes that this one starts, wherever they work."""
-    if read_only:
-        os.environ[READ_ONLY] = "1"
-    if found := current(url):
-        os.environ[URL] = found.url
-    else:
-        os.environ.pop(URL, None)
 
 
 def without_credentials(env: Mapping[str, str]) -> dict[str, str]:
@@ -108,14 +98,14 @@ def without_credentials(env: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in env.items() if not _CREDENTIALS.fullmatch(name)}
 
 
-def _checked(text: str) -> str:
-    """No message repeats a URL, since it may hold a password."""
+def checked_url(text: str, base: str | os.PathLike[str] = "") -> str:
+    """A folder is relative to `base`. No message repeats a URL, since it may hold a password."""
     scheme, _, rest = text.partition("://")
     scheme = scheme.lower()
     if not re.match(r"[a-zA-Z][\w+.-]*://", text):
         if re.match(r"(?i)(s3|gs|https?):", text):
             raise SetupError(f"The remote's URL lacks its `//`. {_KINDS}")
-        return os.path.abspath(os.path.expanduser(text))
+        return os.path.abspath(os.path.join(base, os.path.expanduser(text)))
     if scheme == "file" and rest.startswith("/"):
         return os.path.abspath(unquote(rest))
     if scheme not in _VARIABLES:
@@ -147,8 +137,8 @@ def _is_web_address(text: str) -> bool:
         return False
 
 
-def _is_read_only() -> bool:
+def read_only_variable() -> bool | None:
     word = os.environ.get(READ_ONLY, "").strip().lower()
     if word not in ("", "0", "false", "no", "off", "1", "true", "yes", "on"):
         raise SetupError(f"{READ_ONLY} must be 1 or 0, not {word!r}.")
-    return word in ("1", "true", "yes", "on")
+    return word in ("1", "true", "yes", "on") if word else None

@@ -1,5 +1,6 @@
 """The remote as jobs use it: whatever goes wrong is a miss and a warning."""
 
+import itertools
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -62,15 +63,17 @@ class Remote:
 
         return [each for each, pulled in zip(requests, self._each(pull_one, requests), strict=True) if pulled]
 
-    def push(self, cache: Cache, paths: Sequence[str], warn: Warn) -> None:
-        def push_one(path: str) -> None:
+    def push(self, cache: Cache, paths: Sequence[str], warn: Warn) -> list[str]:
+        """Returns those that the remote has now."""
+
+        def push_one(path: str) -> bool:
             try:
-                self.add(store.from_cache(cache, path), warn)
+                return self.add(store.from_cache(cache, path), warn)
             except CacheError as error:
                 warn(str(error))
+                return False
 
-        if not self.settings.read_only:
-            self._each(push_one, paths)
+        return [] if self.settings.read_only else [*itertools.compress(paths, self._each(push_one, paths))]
 
     def add(self, packed: Packed, warn: Warn) -> bool:
         """Whether the remote has it now. Raises CacheError if no object can hold it."""

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from tlpool.cache.store import Cache, CacheError
-from tlpool.core import messages, retry
+from tlpool.core import debug_log, messages, retry
 from tlpool.core.gpus import Profile
 from tlpool.errors import SetupError, log
 from tlpool.fleet import interface, placement, scaling, self_test
@@ -260,6 +260,7 @@ class ClusterFleet:
     def _worker(self, node: placement.Node) -> NodeWorker:
         if node not in self._workers:
             cluster.require()
+            debug_log.info("node %s is examined: label %s, %s cores", node.name, node.label, node.cores)
             self._workers[node] = NodeWorker(node, self._emit, self._changed, self._others_have)
         return self._workers[node]
 

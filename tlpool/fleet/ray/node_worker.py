@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 
 from tlpool.cache.store import Cache, CacheError
-from tlpool.core import messages
+from tlpool.core import debug_log, messages
 from tlpool.fleet import interface
 from tlpool.fleet.placement import Node, NodeFacts
 from tlpool.fleet.ray.actor_client import ActorClient, NodeError
@@ -98,12 +98,17 @@ class NodeWorker:
         try:
             self.facts, memory_for = self.client.describe()
             self.cores = min(self.node.cores, memory_for)
+            debug_log.info(
+                "node %s has %s, and the GPU %s", self.node.name, self.facts.toolchain, self.facts.card
+            )
             self._described.set()
             self._changed.set()
             self._started.wait()
             for event in self.client.run_worker(self.started) if self.started else ():
                 if isinstance(event, messages.Broken):
                     raise NodeError(event.error)
+                if isinstance(event, messages.Ready):
+                    interface.log_speedups(self.name, event)
                 if isinstance(event, messages.Elaborated):
                     self._check_for_missing_package(event.outcome.error or "")
                 if isinstance(event, messages.Built):  # a failure is told only once a self-test has passed

@@ -21,6 +21,8 @@ def survey(address: str | None, self_test_for: Callable[[Node], messages.Call]) 
             its.send(messages.SetCores(1))
             start = messages.Start(its.node.id, False, self_test_for(its.node), is_doubted=True)
             for event in its.run_worker(start):
+                if isinstance(event, messages.Ready):
+                    facts = facts.with_obstacles(event.unbuilt)
                 if isinstance(event, messages.Passed | messages.Broken):
                     break
             return its.node, facts, event.error if isinstance(event, messages.Broken) else None
