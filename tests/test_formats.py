@@ -18,7 +18,7 @@ import pytest
 import tlpool
 from tests.support import caches, commands
 from tlpool import Artifact, Report, Result, SetupError, Status, Tensor, Trial, Tuned
-from tlpool.cache import inspection, notes
+from tlpool.cache import failures, inspection, notes
 from tlpool.cache.remote import names, objects
 from tlpool.cache.store import Cache
 from tlpool.core import build_context, gpus, recording
@@ -71,6 +71,13 @@ def decoded_as(kind, codec=msgspec.json):
 def a_context(sample, _):
     context = build_context.decode(sample.read_bytes())
     assert all(msgspec.structs.astuple(context)) and context.encode() == sample.read_bytes()
+
+
+def a_saved_failure(sample, folder):
+    (own := folder / sample.name).write_bytes(sample.read_bytes())
+    own.chmod(0o600)
+    stored = msgspec.msgpack.decode(sample.read_bytes().partition(b"\n")[2])
+    assert is_within(stored, msgspec.msgpack.decode(msgspec.msgpack.encode(failures.read(own))))
 
 
 def a_profile(sample, _):
@@ -166,6 +173,7 @@ FORMATS = {
     "winner's mark": Format(
         "tune/winner.py cache/inspection.py", 1, [TUNING / "tlpool.json"], decoded_as(inspection.WinnerMark)
     ),
+    "saved failure": Format("cache/failures.py", 1, [SAMPLES / "v1.tlfail"], a_saved_failure),
     "counts": Format("server/counts.py", 1, [SAMPLES / "counts-v1.json"], decoded_as(counts.Counts)),
     "JSON report": Format("reports/files.py", 1, [OLD / "warm.json", OLD / "tune.json"], a_json_report),
     "CSV report": Format("reports/files.py", 1, [OLD / "warm.csv", OLD / "tune.csv"], a_csv_report),
@@ -208,6 +216,7 @@ def newer(name, copy):
         ("recording", lambda file: recording.RecordingWriter(file).prepare()),
         ("bundle", lambda file: caches.run(file.parent / "cache", "unpack", file)),
         ("GPU profile", gpus.resolve),
+        ("saved failure", failures.read),
     ],
 )
 def test_a_users_file_of_a_newer_format_is_refused_by_its_number(name, read, tmp_path):
