@@ -4,6 +4,7 @@ import contextlib
 import enum
 import json
 import os
+import stat
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,6 +13,8 @@ import msgspec
 from tlpool.core.gpus import Profile
 
 VARIABLE = "TLPOOL_SESSIONS"  # intercept/boot reads it too, and can import nothing of tlpool's
+# Set in a journal's mode by a process that could not write to it. Unlike a line, that takes no disk space.
+_INCOMPLETE = stat.S_ISVTX
 
 
 class Notice(enum.StrEnum):
@@ -53,14 +56,18 @@ class Session(msgspec.Struct, frozen=True):
         return bool(self.live) and not (self.output or self.is_check)
 
     def tell(self, kind: Notice, text: str) -> bool:
-        """False if nobody listens any more."""
-        line = msgspec.json.encode((kind, text.encode(errors="backslashreplace").decode())) + b"\n"
-        try:
-            with open(os.open(self.journal, os.O_WRONLY | os.O_APPEND), "wb", buffering=0) as file:
-                file.write(line)
-        except OSError:
-            return False
-        return True
+        """False if nobody listens any more, or the disk is full."""
+        notice = msgspec.json.encode((kind, text.encode(errors="backslashreplace").decode()))
+        line = b"\n%s\n" % notice  # the line before it may have been cut short
+        with (
+            contextlib.suppress(OSError),
+            open(os.open(self.journal, os.O_WRONLY | os.O_APPEND), "wb", buffering=0) as file,
+        ):
+            if file.write(line) == len(line):
+                return True
+        with contextlib.suppress(OSError):
+            os.chmod(self.journal, os.stat(self.journal).st_mode | _INCOMPLETE)
+        return False
 
     def environment(self) -> dict[str, str]:
         """The variables that bring a new Python process into this session, and into any around it."""
@@ -107,14 +114,22 @@ class Journal:
         with open(self.session.journal, "rb") as file:
             file.seek(self._read_up_to)
             *lines, _unfinished = file.read().split(b"\n")
-        fresh = []
-        for line in lines:
-            self._read_up_to += len(line) + 1
-            with contextlib.suppress(msgspec.DecodeError):  # its writer was killed
-                kind, text = msgspec.json.decode(line, type=tuple[Notice, str])
-                if text not in self.heard[kind]:
-                    self.heard[kind][text] = None
-                    fresh.append((kind, text))
+            is_incomplete = os.fstat(file.fileno()).st_mode & _INCOMPLETE
+        self._read_up_to += sum(len(line) + 1 for line in lines)
+        notices, fresh = [], []
+        for line in filter(None, lines):
+            with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError):  # it was cut short
+                notices.append(msgspec.json.decode(line, type=tuple[Notice, str]))
+        if is_incomplete:
+            text = (
+                f"The program could not write to {self.session.journal}, so not all that it did is known. "
+                "Free some space on that disk, or set TMPDIR to another."
+            )
+            notices.append((Notice.ERROR, text))
+        for kind, text in notices:
+            if text not in self.heard[kind]:
+                self.heard[kind][text] = None
+                fresh.append((kind, text))
         return fresh
 
     def fault(self) -> str | None:
