@@ -15,9 +15,10 @@ import psutil
 import pytest
 
 from tests.support import processes
+from tlpool.core.messages import Heartbeat
 from tlpool.core.retry import RetryableError
 from tlpool.process import capacity, framing, limits, scratch, system, tree, watchdog
-from tlpool.process.children import Children
+from tlpool.process.children import Children, ForkedProcess
 from tlpool.worker.disk_space import DiskSpace
 
 MIB = 1 << 20
@@ -35,6 +36,21 @@ def test_a_compilers_output_that_is_cut_short_is_retryable(tmp_path, size):
     with pytest.raises(RetryableError, match="cut short"):
         run_tool(tmp_path, "sh", "-c", f'head -c {size} /bin/sh > "$1"', "-o", tmp_path / "out")
     assert run_tool(tmp_path, "sh", "-c", 'cat /bin/sh > "$1"', "-o", tmp_path / "out") == (True, "")
+
+
+def test_what_a_fork_server_makes_while_it_starts_is_in_the_scratch_folder(tmp_path):
+    (folder := tmp_path / "scratch").mkdir()
+    (tmp_path / "starting.py").write_text("import subprocess; subprocess.run('mktemp')")
+
+    async def start():
+        env = {**os.environ, "PYTHONPATH": str(tmp_path), "TMPDIR": str(tmp_path)}
+        with contextlib.closing(
+            ForkedProcess.start("starting", Heartbeat, Children(), folder, env)
+        ) as server:
+            await server.exited
+            return server.output.take()
+
+    assert Path(asyncio.run(start()).strip()).parent == folder
 
 
 def test_a_killed_compiler_is_told_from_one_that_refused():

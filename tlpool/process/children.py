@@ -178,6 +178,7 @@ class ForkedProcess:
             theirs.set_inheritable(True)
             server = cls(ours, framing.Decoder(replies | Failed), scratch, children.watchdog)
             command = [sys.executable, "-P", "-u", "-m", program, str(theirs.fileno()), str(scratch)]
+            env = {**env, "TMPDIR": str(scratch)}  # or a compiler that is killed with it would leave files
             server._pid, server.exited = children.spawn(command, env, server.output)
             server._group = ProcessGroup(server._pid, server.exited, children.watchdog)
         return server
