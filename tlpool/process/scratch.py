@@ -1,10 +1,12 @@
-"""A worker's scratch folder, which the next worker clears if this one is killed."""
+"""The scratch folder of a worker or a rehearsal, which the next worker clears if its owner is killed."""
 
 import contextlib
 import fcntl
 import functools
 import os
 import shutil
+import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,6 +18,7 @@ from tlpool.process import tree
 _SCRATCH_PREFIX = f"tlpool-worker-{Path('/proc/sys/kernel/random/boot_id').read_text()[:8]}-"
 # In a scratch path. TileLang reads a cache's as a list, and nvcc puts its files' names through a shell.
 _UNUSABLE = frozenset(':"$`\\')
+_GRACE_SECONDS = 3
 
 
 def scratch_parent() -> str:
@@ -46,6 +49,39 @@ def owning(scratch: Path) -> Iterator[None]:
             shutil.rmtree(scratch, ignore_errors=True)
 
 
+@contextlib.contextmanager
+def guarded() -> Iterator[Path]:
+    """A scratch folder for a user's program, which does not end its own children as a worker does.
+
+    The folder, and every process that has its name as `tree.MARK`, go at the end or when this one is killed.
+    """
+    scratch, lock = new_scratch()
+    clear = [sys.executable, "-P", "-m", __name__, str(scratch)]
+    with (
+        lock,
+        subprocess.Popen(  # it waits as a shell, which costs nothing, and a line dismisses it
+            ["/bin/sh", "-c", 'read -r _ || exec "$@"', "sh", *clear],
+            env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        ) as guard,
+    ):
+        try:
+            yield scratch
+        finally:
+            try:
+                _clear(scratch)
+            finally:
+                guard.communicate(b"\n")
+
+
+def _clear(scratch: Path) -> None:
+    tree.end(functools.partial(tree.remains, scratch), _GRACE_SECONDS)
+    shutil.rmtree(scratch, ignore_errors=True)
+
+
 def _lock(scratch: Path, kind: int) -> IO[str]:
     with contextlib.ExitStack() as on_failure:
         lock = on_failure.enter_context((scratch / "lock").open("a+"))
@@ -55,3 +91,7 @@ def _lock(scratch: Path, kind: int) -> IO[str]:
             raise FileNotFoundError(lock.name)
         on_failure.pop_all()
     return lock
+
+
+if __name__ == "__main__":
+    _clear(Path(sys.argv[1]))
