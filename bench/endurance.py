@@ -1,4 +1,4 @@
-"""python -m bench.endurance: one pool lives through many jobs of mixed outcomes, and must not grow."""
+"""python -m bench.endurance: a pool, or the server, lives through many jobs and must not grow."""
 
 import contextlib
 import gc
@@ -15,7 +15,10 @@ import typer
 
 import tlpool
 from bench.faults import layers
+from bench.faults.server import ServerRound
 from tests.support import loopback
+from tlpool.process import system
+from tlpool.server import running
 
 STAGES = 10
 SETTLED = 2  # stages, after which every pool of threads and of memory has its size
@@ -85,11 +88,37 @@ def measure(scratch: Path) -> tuple[dict[str, Use], int]:
     return uses, sum(1 for _ in scratch.rglob("*"))
 
 
+def serve(requests: int) -> list[str]:
+    """Sends the server requests, each on its own connection. Returns what went wrong."""
+    system.adopt_orphans()
+    settled, samples = requests // 1000 * 200, []
+    with tempfile.TemporaryDirectory() as folder:
+        round = ServerRound(Path(folder), seed=0, mounts=False)
+        round.prepare()
+        for start, stop in ((0, settled), (settled, requests)):
+            ended = round.order("requests", start, stop, f"{folder}/other-cache", seconds=requests)
+            time.sleep(1)  # for the abandoned builds to end
+            family = running.servers()[0].family()[:2]
+            samples.append([(each.pid, each.memory_info().rss / 2**20, each.num_fds()) for each in family])
+            shown = (f"{mib:.1f} MiB and {descriptors} descriptors" for _, mib, descriptors in samples[-1])
+            print(f"after {stop:,} requests: server {next(shown)}, worker {next(shown)}; {ended}", flush=True)
+        round.conclude()
+    return round.tally.violations + [
+        f"the {name} grew, or was replaced"
+        for name, then, now in zip(("server", "worker"), *samples, strict=True)
+        if then[0] != now[0] or now[1] - then[1] > MAX_GROWTH_MIB or now[2] > then[2]
+    ]
+
+
 def main(
     jobs: Annotated[int, typer.Option(min=STAGES * 20)] = 5000,
     ray: Annotated[bool, typer.Option(help="Use a loopback Ray cluster of one node.")] = False,
+    server: Annotated[int | None, typer.Option(min=1000, help="Send the server so many requests.")] = None,
 ) -> None:
-    """Exits with 1 if the caller or the worker grew, or a job ended otherwise than planned."""
+    """Exits with 1 if the caller, the server or the worker grew, or a job ended otherwise than planned."""
+    if server:
+        print("\n".join(faults := serve(server)) or "nothing grew")
+        raise typer.Exit(int(bool(faults)))
     outcomes: Counter[str] = Counter()
     samples = []
     started = time.monotonic()

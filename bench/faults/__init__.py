@@ -1,1 +1,1 @@
-"""A seeded fault campaign against real sweeps. docs/faults.md describes it."""
+"""One seeded campaign of faults over all of tlpool. docs/faults.md describes it."""

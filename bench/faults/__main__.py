@@ -1,113 +1,177 @@
-"""python -m bench.faults: plan the rounds, run them side by side, and print the table."""
+"""python -m bench.faults: plan the rounds, play them side by side, and print the table."""
 
+import contextlib
+import hashlib
 import json
-import math
 import os
-import random
+import shutil
+import signal
 import subprocess
 import sys
-import tempfile
 import time
-from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
+import psutil
 import typer
 from typer import Option
 
-from bench.faults import disks
-from bench.faults.kinds import KINDS
-from tests.support import stock
+from bench.faults import disks, journal, plan, remote
+from bench.faults.round import Tally
+from tests.support import s3, stock
+from tlpool.adapter.releases import known
 
-FAULTS_PER_ROUND = 20
-RAY_EVERY = 3  # one round in so many is on Ray
-
-
-def plan(seed: int, count: int, rounds: int, ray: bool, names: list[str]) -> list[dict]:
-    """Every kind comes once before any comes twice; after that they come by weight."""
-    chance = random.Random(seed)
-    kinds = [KINDS[name] for name in names if ray or not KINDS[name].needs_ray]
-    deck = chance.sample(kinds, len(kinds))
-    while len(deck) < count:
-        more = [kind for kind in kinds for _ in range(kind.weight)]
-        deck += chance.sample(more, len(more))
-    planned = [
-        {"seed": chance.getrandbits(32), "ray": ray and number % RAY_EVERY == 0, "faults": []}
-        for number in range(rounds)
-    ]
-    for kind in sorted(deck[:count], key=lambda kind: (not kind.needs_ray, kind.weight)):
-        able = [each for each in planned if each["ray"] or not kind.needs_ray]
-        # A fault costs about twice as much on Ray, where each loss is followed by a self-test.
-        min(able, key=lambda each: (len(each["faults"]) + 1) * (1 + each["ray"]))["faults"].append(kind.name)
-    for each in planned:
-        chance.shuffle(each["faults"])
-    return [each for each in planned if each["faults"]]
+ROUNDS_PER_CORE = 3  # a round waits for frozen processes and time-outs more than it computes
+ROUND_BYTES = 3 << 30
+PASSES = 3  # the later ones make up for faults that struck nothing
 
 
-def play(folder: Path, planned: dict, mounts: bool) -> dict:
-    folder.mkdir()
-    arguments = json.dumps({"folder": str(folder), "mounts": mounts, **planned})
-    command = [*disks.UNSHARE * mounts, sys.executable, "-m", "bench.faults.round", arguments]
-    started = time.monotonic()
-    with (folder / "log").open("w") as log:
-        subprocess.run(command, cwd=stock.ROOT, stdout=log, stderr=log)
-    try:
-        tally = json.loads((folder / "tally.json").read_text())
-    except FileNotFoundError:
-        tally = {"landed": [], "results": 0, "entries": 0, "excused": {}, "violations": ["the round broke"]}
-    seconds = time.monotonic() - started
-    lines = [
-        f"round {folder.name} ({'Ray' if planned['ray'] else 'local'}): {len(tally['landed'])} of "
-        f"{len(planned['faults'])} faults landed, {tally['results']} results, {seconds:.0f} s",
-        *(f"  VIOLATION: {violation}" for violation in tally["violations"]),
-    ]
-    if tally["violations"]:
-        lines.append((folder / "log").read_text()[-4000:])
-    print("\n".join(lines), flush=True)
-    return {**tally, "ray": planned["ray"]}
+class Player:
+    def __init__(self, folder: Path, mounts: bool, at_once: int, stack: contextlib.ExitStack) -> None:
+        self._folder, self._mounts, self._at_once, self._stack = folder, mounts, at_once, stack
+        self._running: dict[subprocess.Popen, tuple[plan.Planned, float]] = {}
+        # Nothing of the developer's own set-up is used, and least of all their credentials.
+        self._env = {
+            name: value
+            for name, value in s3.without_credentials(os.environ).items()
+            if not name.startswith(("TLPOOL_", "TILELANG_"))
+        }
+        self._code = _digest(
+            [file.read_bytes() for part in ("tlpool", "bench/faults") for file in _sources(part)]
+        )
+
+    def play(self, rounds: Sequence[plan.Planned]) -> Iterator[dict]:
+        """Yields each round as it ends."""
+        waiting = list(rounds)
+        try:
+            while waiting or self._running:
+                if waiting and len(self._running) < self._at_once:
+                    self._start(waiting.pop(0))
+                    continue
+                time.sleep(0.2)
+                yield from [self._finish(each) for each in list(self._running) if each.poll() is not None]
+        finally:
+            for process in self._running:
+                process.stdin.close()  # which tells it to end all that it started
+            for process in self._running:
+                process.wait()
+
+    def _start(self, planned: plan.Planned) -> None:
+        if planned.area == "remote" and remote.SERVER not in self._env:
+            self._env[remote.SERVER] = json.dumps(vars(self._stack.enter_context(s3.server())))
+        folder = self._folder / f"round-{planned.number}"
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(parents=True)
+        arguments = {"folder": str(folder), "mounts": self._mounts, **asdict(planned)}
+        del arguments["number"]
+        command = [*disks.UNSHARE * self._mounts, sys.executable, "-m", "bench.faults.play"]
+        with (folder / "log").open("a") as log:
+            streams = {"stdin": subprocess.PIPE, "stdout": log, "stderr": log}
+            process = subprocess.Popen(
+                [*command, json.dumps(arguments)], cwd=stock.ROOT, env=self._env, process_group=0, **streams
+            )
+        self._running[process] = planned, time.monotonic()
+
+    def _finish(self, process: subprocess.Popen) -> dict:
+        planned, started = self._running.pop(process)
+        process.stdin.close()
+        folder, seconds = self._folder / f"round-{planned.number}", round(time.monotonic() - started)
+        try:
+            tally = json.loads((folder / "tally.json").read_text())
+        except FileNotFoundError:
+            broke = f"the round broke: {(folder / 'log').read_text()[-2000:]}"
+            tally = asdict(Tally(violations=[broke]))
+        print(
+            f"round {planned.number} ({planned.area}): {len(tally['landed'])} of {len(planned.faults)} "
+            f"faults landed in {seconds} s",
+            *(f"  VIOLATION: {violation}" for violation in tally["violations"]),
+            *[f"  Its files are in {folder}. Add --replay {planned.number} to play it alone."]
+            * bool(tally["violations"]),
+            sep="\n",
+            flush=True,
+        )
+        (folder / "log").replace(folder.with_suffix(".log"))
+        if not tally["violations"]:
+            shutil.rmtree(folder)
+        return {**asdict(planned), **tally, "seconds": seconds, "code": self._code}
 
 
-def show(tallies: list[dict]) -> None:
-    landed = Counter((name, tally["ray"]) for tally in tallies for name in tally["landed"])
-    rows = {name: (landed[name, False], landed[name, True]) for name in KINDS}
-    rows["all"] = tuple(map(sum, zip(*rows.values(), strict=True)))
-    print("\n| Fault | Local | On Ray | Landed |\n|---|---:|---:|---:|")
-    for name, (local, ray) in rows.items():
-        if local + ray:
-            print(f"| {name} | {local} | {ray} | {local + ray} |")
-    results, entries = (sum(tally[field] for tally in tallies) for field in ("results", "entries"))
-    print(f"\n{results} results, {entries} entries verified and loaded")
-    for reason, count in sum((Counter(tally["excused"]) for tally in tallies), Counter()).items():
-        print(f"{count} jobs ended badly and were left to the rerun, because {reason}")
-    print(f"{sum(len(tally['violations']) for tally in tallies)} violations")
+def _sources(part: str) -> list[Path]:
+    return sorted((stock.ROOT / part).rglob("*.py"))
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:8]
+
+
+def _passes(seed: int, faults: list[plan.Fault], book: journal.Journal) -> Iterator[list[plan.Planned]]:
+    """Each is planned when the one before it is in the journal."""
+    first = 0
+    for _ in range(PASSES):
+        yield (rounds := plan.rounds(seed, faults, first))
+        first += len(rounds)
+        faults = journal.missed([book.rounds[each.number] for each in rounds if each.number in book.rounds])
 
 
 def main(
     seed: int = 1,
-    faults: Annotated[int, Option(min=1, help="How many to inject.")] = 200,
-    rounds: Annotated[int | None, Option(min=1, help="Default: one for 20 faults, or one a core.")] = None,
+    faults: Annotated[int, Option(min=1, help="How many are to land.")] = 2000,
+    area: Annotated[list[str] | None, Option(help=f"Only these: {', '.join(plan.AREAS)}.")] = None,
     kind: Annotated[list[str] | None, Option(help="Only kinds with this text in their name.")] = None,
-    ray: Annotated[bool, Option(help="Run every third round on a loopback Ray cluster.")] = True,
+    results: Annotated[Path | None, Option(help="The journal's folder. Default: under build/faults.")] = None,
+    replay: Annotated[int | None, Option(help="Play only this round, and leave the journal alone.")] = None,
+    at_once: Annotated[int | None, Option(min=1, help="Rounds side by side. Default: 3 a core.")] = None,
     mounts: Annotated[bool, Option(help="Fill real disks; else inject ENOSPC.")] = True,
 ) -> None:
-    """Inject faults into real sweeps, and check tlpool's promises. Exits with 1 if one was broken."""
-    names = [name for name in KINDS if any(text in name for text in kind or [""])]
-    if not any(ray or not KINDS[name].needs_ray for name in names):
-        raise typer.BadParameter(f"no such kind can be run. The kinds are: {', '.join(KINDS)}.")
+    """Inject faults into real work, and check tlpool's promises. Exits with 1 if one was broken."""
+    if unknown := set(area or ()) - plan.AREAS.keys():
+        raise typer.BadParameter(f"{min(unknown)} is no area. The areas are: {', '.join(plan.AREAS)}.")
+    mounts = mounts and disks.can_mount(stock.ROOT)
+    if not (weights := plan.weights(area or (), kind or (), mounts)):
+        names = dict.fromkeys(name for _, name in plan.weights(area or (), (), mounts))
+        raise typer.BadParameter(f"no such kind can be run. The kinds are: {', '.join(names)}.")
+    drawn = plan.draw(seed, faults, weights)
+    if any(where == "remote" for where, _ in drawn) and not s3.WEED.exists():
+        raise typer.BadParameter(f"the area `remote` {s3.MISSING}.")
+    settings = {"seed": seed, "faults": faults, "kinds": _digest(weights), "mounts": mounts}
+    settings["tilelang"] = str(known.package_folder())
+    folder = (results or stock.ROOT / "build" / "faults" / f"{seed}-{faults}-{_digest(settings)}").absolute()
+    try:
+        book = journal.Journal(folder, settings)
+    except ValueError as error:
+        raise typer.BadParameter(f"{error}. Give other --results, or remove it.") from None
     cores = len(os.sched_getaffinity(0))
-    rounds = rounds or max(math.ceil(faults / FAULTS_PER_ROUND), min(cores, faults // 10))
+    at_once = at_once or max(
+        min(ROUNDS_PER_CORE * cores, psutil.virtual_memory().available // ROUND_BYTES), 1
+    )
+    print(f"seed {seed}, {faults:,} faults, {cores} cores, {at_once} rounds at once, results in {folder}")
+    if not mounts:
+        print("No private mounts: only a pool's disks are filled, by injecting ENOSPC into Python's calls.")
+    if book.rounds and replay is None:
+        print(f"{len(book.rounds)} rounds are in its journal, and are not played again.")
+    sys.stdout.flush()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     started = time.monotonic()
-    with tempfile.TemporaryDirectory(prefix="faults-") as folder, ThreadPoolExecutor(cores) as threads:
-        mounts = mounts and disks.can_mount(Path(folder))
-        print(f"seed {seed}, {faults} faults, {rounds} rounds, {cores} cores", flush=True)
-        if not mounts:
-            print("No private mounts: ENOSPC is injected into Python's calls, and compilers do not meet it.")
-        planned = enumerate(plan(seed, faults, rounds, ray, names))
-        tallies = list(threads.map(lambda pair: play(Path(folder, str(pair[0])), pair[1], mounts), planned))
-    show(tallies)
-    print(f"{time.monotonic() - started:.0f} s")
-    raise typer.Exit(int(any(tally["violations"] for tally in tallies)))
+    with contextlib.ExitStack() as stack:
+        player = Player(folder if replay is None else folder / "replay", mounts, at_once, stack)
+        if replay is None:
+            for rounds in _passes(seed, drawn, book):
+                for each in player.play([each for each in rounds if each.number not in book.rounds]):
+                    book.add(each)
+            played = list(book.rounds.values())
+        else:
+            planned = (each for rounds in _passes(seed, drawn, book) for each in rounds)
+            if not (played := list(player.play([each for each in planned if each.number == replay]))):
+                raise typer.BadParameter(f"this campaign has no round {replay}.")
+    violations, landed = (sum(len(each[field]) for each in played) for field in ("violations", "landed"))
+    print("", *journal.table(played), sep="\n")
+    for each in played:
+        for violation in each["violations"]:
+            print(f"VIOLATION in round {each['number']}: {violation.splitlines()[0]}")
+    print(f"{landed:,} faults landed, {violations} violations, {time.monotonic() - started:.0f} s")
+    raise typer.Exit(int(violations > 0 or not landed))
 
 
 if __name__ == "__main__":

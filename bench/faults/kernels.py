@@ -8,13 +8,15 @@ import time
 import tilelang
 import tilelang.language as T
 
+SIZE = 31  # odd, since TileLang 0.1.12 cannot compile a vector addition for the CPU
 
-@tilelang.jit(out_idx=[-1])
+
+@tilelang.jit(out_idx=[1])
 def add(step):
     @T.prim_func
-    def main(x: T.Tensor((32,), "float32"), y: T.Tensor((32,), "float32")):
+    def main(x: T.Tensor((SIZE,), "float32"), y: T.Tensor((SIZE,), "float32")):
         with T.Kernel(1, threads=32):
-            for i in T.Parallel(32):
+            for i in T.Parallel(SIZE):
                 y[i] = x[i] + step
 
     return main

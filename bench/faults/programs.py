@@ -1,9 +1,10 @@
-"""The server campaign's programs. TileLang is imported once, and each order on standard input forks some."""
+"""The server's programs. TileLang is imported once, and each order on standard input forks some."""
 
 import itertools
 import json
 import os
 import sys
+import time
 import traceback
 from pathlib import Path
 
@@ -11,38 +12,50 @@ import msgspec
 import tilelang
 import torch
 
-from bench.faults.kernels import add
+from bench.faults.kernels import SIZE, add
 
 PROGRAMS = 3
-CUDA = {"kind": "cuda", "arch": "sm_90a"}
+TARGETS = {"cpu": "c", "H100": {"kind": "cuda", "arch": "sm_90a"}}
+_pids: list[int] = []
 
 
-def program(number: int, first: int, enough: Path, is_cache_full: bool) -> None:
-    """Asks for new kernels until the fault has come, and then for one more. All ask for the same."""
-    for step in itertools.count(first):
-        is_last = enough.exists()
-        assert add(step)(torch.zeros(32)).tolist() == [step] * 32
-        if not number and step == first:
-            try:
-                assert "__global__" in tilelang.compile(add.get_tir(step), target=CUDA).get_kernel_source()
-            except RuntimeError as error:  # stock TileLang raises this when it cannot save a device binary
-                assert is_cache_full and "No space left" in str(error)
-        if is_last:
+def program(orders: Path, got: Path, is_cache_full: bool) -> None:
+    """Asks for each kernel that is added to the file of orders, until that says to end."""
+    for line in itertools.count():
+        while len(lines := orders.read_text().split("\n")) < line + 2:
+            time.sleep(0.03)
+        if not (order := json.loads(lines[line])):
             return
+        gpu, step = order
+        tilelang.env.TILELANG_DEFAULT_TARGET = TARGETS[gpu]
+        try:
+            if gpu == "cpu":
+                assert add(step)(torch.zeros(SIZE)).tolist() == [step] * SIZE
+            else:
+                assert "__global__" in add(step).get_kernel_source()
+        except RuntimeError as error:  # stock TileLang raises this when it cannot save a device binary
+            assert is_cache_full and gpu != "cpu" and "No space left" in str(error)
+        with got.open("a") as file:
+            file.write(f"{os.getpid()} {step}\n")
 
 
-def programs(first: int, enough: str, is_cache_full: bool) -> list[int]:
-    pids = []
-    for number in range(PROGRAMS):
+def start(orders: str, got: str, is_cache_full: bool) -> list[int]:
+    for _ in range(PROGRAMS):
         if not (pid := os.fork()):
             try:
-                program(number, first, Path(enough), is_cache_full)
+                program(Path(orders), Path(got), is_cache_full)
                 os._exit(0)
             except BaseException:
                 traceback.print_exc()
                 os._exit(1)
-        pids.append(pid)
-    return [os.waitpid(pid, 0)[1] for pid in pids]
+        _pids.append(pid)
+    return _pids
+
+
+def finish() -> dict[int, int]:
+    statuses = {pid: os.waitpid(pid, 0)[1] for pid in _pids}
+    _pids.clear()
+    return statuses
 
 
 def requests(start: int, stop: int, cache: str) -> dict[str, int]:
@@ -54,6 +67,7 @@ def requests(start: int, stop: int, cache: str) -> dict[str, int]:
     from tlpool.core.recording import RecordedKernel
     from tlpool.server import client, connection
 
+    tilelang.env.TILELANG_DEFAULT_TARGET = TARGETS["cpu"]
     ended, receive = Counter(), connection.ServerConnection.receive
     for number in range(start, stop):
         if number % 200 == 0:

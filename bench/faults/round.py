@@ -1,29 +1,39 @@
-"""One round: a sweep under faults, run again whenever its caller was killed, and then once in peace.
+"""What the rounds of all areas share: their faults, their disks and their tally."""
 
-It is a process of its own that adopts orphans, so whatever tlpool leaves behind is its descendant.
-"""
-
-import contextlib
-import json
 import os
 import random
-import signal
-import sys
 import time
 from collections import Counter
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-import psutil
-
-from bench.faults import checks, kinds, layers
+from bench.faults import layers
 from bench.faults.disks import Disk
-from bench.faults.run import Run, Violation
-from tests.support import loopback, stock
-from tlpool.process import system
+from tests.support import stock
 
-CORES = 2
+SILENCE_SECONDS = 8  # the rounds' TLPOOL_SILENCE_SECONDS
+TARGET_SECONDS = 120  # how long a fault waits for something to strike
+# For what tlpool must do. It takes seconds on an idle machine, so only a hang can pass this.
+PATIENCE_SECONDS = 480
+JOB_SECONDS = 3600  # a job's deadline. No fault must be mended by waiting that out
 ATTEMPTS = 3  # for a fault that finds nothing to strike
+
+Kernel = tuple[str, int]  # a GPU type, and the argument of `kernels.add`
+
+
+class Violation(Exception):
+    """tlpool broke a promise."""
+
+
+@dataclass(frozen=True)
+class Kind:
+    name: str
+    inject: Callable[..., Any]
+    weight: int  # how many of a campaign's 2,000 faults
+    groups: tuple[str, ...] = ()  # a wave has room for only so many of each
+    needs_mounts: bool = False
 
 
 @dataclass
@@ -31,100 +41,67 @@ class Tally:
     landed: list[str] = field(default_factory=list)
     results: int = 0
     entries: int = 0
-    excused: Counter[str] = field(default_factory=Counter)
+    excused: int = 0  # jobs that failed on a full cache disk, and said so
     violations: list[str] = field(default_factory=list)
 
 
+def wait(condition: Callable[[], Any], seconds: float, pause: float = 0.05) -> Any:
+    deadline = time.monotonic() + seconds
+    while not (value := condition()) and time.monotonic() < deadline:
+        time.sleep(pause)
+    return value
+
+
+def require(condition: object, otherwise: str) -> None:
+    if not condition:
+        raise Violation(otherwise)
+
+
 class Round:
-    def __init__(self, folder: Path, seed: int, mounts: bool) -> None:
-        self.chance = random.Random(seed)
-        self.cache = Disk(folder / "cache", 256, mounts)
+    """It runs in a process of its own, whose environment it sets."""
+
+    def __init__(self, folder: Path, seed: int, mounts: bool, faults: Iterable[Kind] = ()) -> None:
+        self.folder, self.chance, self.tally = folder, random.Random(seed), Tally()
+        self.cache = Disk(folder / "cache", 512, mounts)
         self.scratch = Disk(folder / "scratch", 512, mounts)
-        self.tally = Tally()
-        self.nodes: list[loopback.Node] = []
-        self.run: Run
-        self._folder = folder
-        self._cluster: loopback.Loopback | None = None
-        self._jobs = 0
-        path = [
-            stock.ROOT,
-            os.environ.get("PYTHONPATH"),
-            None if mounts else Path(__file__).with_name("site"),
-        ]
-        self._settings = {
-            "PYTHONPATH": os.pathsep.join(map(str, filter(None, path))),
-            "TMPDIR": str(self.scratch.folder),
-            "TLPOOL_SILENCE_SECONDS": str(kinds.SILENCE_SECONDS),
-            "FAULTS_SCRATCH": str(self.scratch.folder),
-            "FAULTS_FULL_FLAG": str(self.scratch.filler),
-        }
-
-    def use(self, cluster: loopback.Loopback) -> None:
-        self._cluster = cluster
-        cluster.add(cores=0)
-        self.nodes = [cluster.add(env=self._settings) for _ in range(CORES)]
-
-    def replace(self, node: loopback.Node) -> None:
-        self._cluster.remove(node)
-        self.nodes[self.nodes.index(node)] = self._cluster.add(env=self._settings)
-
-    def play(self, faults: list[str]) -> None:
-        pending = [(name, ATTEMPTS) for name in faults]
-        while pending:
-            self._sweep(pending, CORES)
-        self._sweep([], 1 if self._cluster else CORES)  # one node is spared its import
-        self.tally.violations += checks.no_file_is_left(self.cache.folder, self.scratch.folder)
-        self.tally.violations += checks.stock_tilelang_loads_all(self.cache.folder, self._jobs)
-        self.tally.entries = len(checks.visible(self.cache.folder))
-
-    def _sweep(self, pending: list[tuple[str, int]], cores: int) -> None:
-        cache = self.cache.folder
-        before = checks.visible(cache)
-        run = self.run = Run(
-            self._folder / "journal",
-            {**os.environ, **self._settings},
-            cache=str(cache),
-            address=self._cluster and self._cluster.address,
-            cores=cores,
-            at_least=self._jobs,
+        self.disks = [self.cache, self.scratch]
+        self.pending = list(faults)
+        self._tries = Counter({kind: ATTEMPTS * count for kind, count in Counter(self.pending).items()})
+        self._steps = 0
+        os.environ.update(
+            PYTHONPATH=os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(stock.ROOT)])),
+            TMPDIR=str(self.scratch.folder),
+            TLPOOL_SERVER_DIR=str(folder / "server"),
+            TLPOOL_SILENCE_SECONDS=str(SILENCE_SECONDS),
         )
-        if pending:
-            run.require(lambda: run.read().submitted, "the pool did not open")
-        while pending and not run.killed:
-            name, attempts = pending.pop(0)
-            time.sleep(self.chance.uniform(0, 0.5))
-            run.faults.append(name)
-            print(f"{time.strftime('%X')} after {len(run.read().results)} results: {name}", flush=True)
-            if kinds.KINDS[name].inject(self):
-                self.tally.landed.append(name)
-            elif attempts > 1:
-                pending.append((name, attempts - 1))
-        run.end()
-        self.tally.violations += checks.no_process_is_left()
-        after = checks.visible(cache)
-        self.tally.violations += [
-            *checks.results(run, before, after),
-            *checks.cache_is_whole(cache, before, after),
-        ]
-        self.tally.results += len(run.results)
-        self.tally.excused.update(filter(None, (checks.excuse(result, run) for result in run.results)))
-        self._jobs = max(self._jobs, run.submitted)
 
+    def play(self) -> None:
+        raise NotImplementedError
 
-def main(folder: str, seed: int, mounts: bool, ray: bool, faults: list[str]) -> None:
-    system.adopt_orphans()
-    round = Round(Path(folder), seed, mounts)
-    try:
-        with contextlib.ExitStack() as stack:
-            if ray:
-                round.use(stack.enter_context(loopback.cluster()))
-            round.play(faults)
-    except Violation as violation:
-        round.tally.violations.append(f"{violation}, after: {', '.join(round.run.faults)}")
-    finally:
-        layers.send(psutil.Process().children(recursive=True), signal.SIGKILL)
-    Path(folder, "tally.json").write_text(json.dumps({**asdict(round.tally), "excused": round.tally.excused}))
+    def new_steps(self, count: int) -> list[int]:
+        """For kernels that nothing has asked for."""
+        self._steps += count
+        return list(range(self._steps - count + 1, self._steps + 1))
 
+    def take_wave(self, room: Mapping[str, int], fits: Callable[[Kind], bool] = lambda _: True) -> list[Kind]:
+        """The next faults, as many as there is room for in their groups. They are to overlap."""
+        wave, rest, left = [], [], dict(room)
+        for kind in self.pending:
+            is_taken = fits(kind) and all(left.get(group) for group in kind.groups)
+            (wave if is_taken else rest).append(kind)
+            left.update({group: left[group] - 1 for group in kind.groups if is_taken})
+        self.pending = rest
+        self.note(f"next: {', '.join(kind.name for kind in wave)}")
+        return wave
 
-if __name__ == "__main__":
-    main(**json.loads(sys.argv[1]))
+    def count(self, kind: Kind, has_landed: object) -> None:
+        self._tries[kind] -= 1
+        if has_landed:
+            self.tally.landed.append(kind.name)
+            return
+        self.note(f"missed: {kind.name}")
+        if self._tries[kind] > self.pending.count(kind):
+            self.pending.append(kind)
+
+    def note(self, text: str) -> None:
+        print(f"{time.strftime('%X')} {layers.cpu_seconds():6.1f} core-s  {text}", flush=True)
