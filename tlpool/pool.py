@@ -91,7 +91,8 @@ class Pool:
         self._gpus = _resolve_all(gpus) or project.gpus().value
         cache, shared = project.cache(cache_dir or None), project.remote(remote, remote_read_only)
         cache.open()
-        address = address or ("" if server else address)  # asking for the server beats the file's cluster
+        if server and project.address(address).is_from_file:
+            address = ""  # an argument beats the file
         cluster, env, on_cluster = project.address(address), dict(os.environ), uses_cluster(address)
         toolchain.log()
         if not on_cluster and (replicate or wait or placement != "default"):

@@ -69,11 +69,11 @@ def test_it_is_saved_only_when_asked_for_and_named_in_errors(cache):
 
 
 def test_it_keeps_the_programs_variables_and_no_credential(cache, monkeypatch):
-    for name, value in {"MY_TILE": "64", "MY_TOKEN": "hush", "MY_DB": "pg://me:hush@host"}.items():
+    for name, value in {"MAX_TOKENS": "64", "MY_TOKEN": "hush", "MY_DB": "pg://me:hush@host"}.items():
         monkeypatch.setenv(name, value)
     failed(cache).repro_command()
     (file,) = (cache / failures.FOLDER).iterdir()
-    assert failures.read(file).call.environment.env["MY_TILE"] == "64" and b"hush" not in file.read_bytes()
+    assert failures.read(file).call.environment.env["MAX_TOKENS"] == "64" and b"hush" not in file.read_bytes()
 
 
 @pytest.mark.parametrize("limit", ["MAX_FILES", "MAX_BYTES"])

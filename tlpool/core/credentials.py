@@ -18,7 +18,10 @@ def hidden(text: str, env: Mapping[str, str] = os.environ) -> str:
 
 
 def left_out(env: Mapping[str, str]) -> dict[str, str]:
-    """The variables that hold none."""
+    """The variables that hold none. A small number is none, as in MAX_TOKENS=4096."""
     return {
-        name: value for name, value in env.items() if not _SECRET_NAME.search(name) and hidden(value) == value
+        name: value
+        for name, value in env.items()
+        if (value.isdigit() and len(value) < _SHORTEST)
+        or (not _SECRET_NAME.search(name) and hidden(value) == value)
     }

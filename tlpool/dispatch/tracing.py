@@ -2,7 +2,7 @@
 
 import functools
 
-from tlpool.cache.lookup import Lookup
+from tlpool.cache.lookup import Finding, Lookup
 from tlpool.core import debug_log
 from tlpool.core.request import Request
 from tlpool.dispatch.job_state import JobState, KeyOutcome
@@ -28,7 +28,10 @@ def lookup(state: JobState, request: Request, is_building: bool) -> None:
     if state.on_trace and is_building:
         state.trace("asks for %s, which another job is building", request)
     elif state.on_trace and not state.submission.skips_builds:
-        finding = _lookup_in(state.submission.cache).of(request)
+        try:
+            finding = _lookup_in(state.submission.cache).of(request)
+        except Exception as error:  # the log must not fail a job
+            finding = Finding("failed", (f"It could not be looked up for the log: {error!r}",))
         state.trace("asks for %s: %s. %s", request, finding.status, " ".join(finding.reasons))
 
 

@@ -51,7 +51,7 @@ def build(
             server.send(code)
         server.send(protocol.Submit(0, terms, call, timeout, protocol.WAITED_FOR, ("The kernel", kernel)))
         done = server.receive()
-    result = _opened(done, kernel.request)
+    result = _opened(done, kernel.request.name)
     for warning in done.warnings:
         if warning not in result.log:
             warn(warning)

@@ -113,9 +113,14 @@ class Foreground:
             self._building = None
         forked.check_answers()
         for entry in (each for each in plan.entries if each.path == request.entry):
-            for name in (name for name in entry.files if name.startswith(("device_kernel.", "host_kernel."))):
-                (folder / name).write_bytes(entry.files[name])
+            for name, data in entry.files.items():  # those that no compiler was given
+                stem = name.partition(".")[0]
+                if stem in ("device_kernel", "host_kernel") and not self._has_copied(stem):
+                    (folder / name).write_bytes(data)
         self.built += 1
+
+    def _has_copied(self, stem: str) -> bool:
+        return any(name.startswith(stem) for name in self._names.values())
 
     def _hear(self, event: str, args: tuple[Any, ...]) -> None:
         """Copy a source before its compiler starts: that may never end, and TileLang deletes the file."""
@@ -125,9 +130,9 @@ class Foreground:
         sources = [word for word in words if word.endswith(_SOURCES) and os.path.isfile(word)]
         for source in sources:
             suffix = os.path.splitext(source)[1]
-            name = f"{'device' if suffix == '.cu' else 'host'}_kernel{suffix}"
-            is_taken = any(taken.startswith(name.removesuffix(suffix)) for taken in self._names.values())
-            name = self._names.setdefault(source, os.path.basename(source) if is_taken else name)
+            stem = "device_kernel" if suffix == ".cu" else "host_kernel"
+            name = os.path.basename(source) if self._has_copied(stem) else stem + suffix
+            name = self._names.setdefault(source, name)
             words[words.index(source)] = str(shutil.copyfile(source, self._building / name))
         if sources:
             self._say(f"running {shlex.join(words)}")
