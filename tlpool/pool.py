@@ -104,10 +104,10 @@ class Pool:
             if not on_cluster:
                 cores = workers or environment.cpu_limit(capacity.default_cores())
                 return LocalFleet(emit, cores, batch, env)
-            from tlpool.fleet.ray.fleet import ClusterFleet
-
             cores = workers or environment.cpu_limit(None)
             with project.naming_the_file(cluster) as named:
+                from tlpool.fleet.ray.fleet import ClusterFleet
+
                 return ClusterFleet(emit, cache, named, cores, batch, placement, wait)
 
         def make_own() -> JobTaker:

@@ -28,6 +28,12 @@ def two():
     tilelang.compile(calls("no_such_function"))
 
 def crashes():
+    if os.environ.get("MENDED"):
+        @T.prim_func
+        def main(x: T.Tensor((1,), "float32")):
+            with T.Kernel(1):
+                x[0] = 1.0
+        return tilelang.compile(main, target="c")
     if os.environ.get("HANG"):
         print("hanging", flush=True)
         while True:
@@ -92,6 +98,14 @@ def test_ctrl_c_shows_where_native_code_hangs(swept):
         repro.send_signal(signal.SIGINT)
         printed = repro.stdout.read()
     assert repro.returncode == -signal.SIGINT and re.search(r'bad.py", line \d+ in crashes', printed)
+
+
+def test_it_says_so_if_stock_tilelang_builds_the_job(swept, tmp_path):
+    with shell(swept[2][1], MENDED=1, TMPDIR=tmp_path) as repro:
+        printed = repro.stdout.read()
+    (kept,) = tmp_path.glob("tlpool-*")
+    assert repro.returncode == 0 and f"built 1 kernel, whose sources are in {kept}." in printed, printed
+    assert any(kept.glob("*/host_kernel.*"))
 
 
 def test_the_sample_is_repeated_on_the_oldest_release(tmp_path):

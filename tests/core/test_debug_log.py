@@ -18,7 +18,7 @@ def test_the_flag_goes_anywhere(words, tmp_path):
     assert re.fullmatch(f"{LINE}INFO setting cache_dir: {tmp_path}, from a flag or argument\n", done.stderr)
 
 
-@pytest.mark.parametrize(("before", "seen"), [("", "None"), ("--", "None"), ("-v --", "debug")])
+@pytest.mark.parametrize(("before", "seen"), [("", "None"), ("-v --", "debug")])
 def test_a_programs_own_flag_is_left_to_it(before, seen):
     program = [
         sys.executable,

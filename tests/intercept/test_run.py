@@ -41,9 +41,11 @@ def entries(cache):
 
 
 @pytest.mark.parametrize("version", commands.tested_releases())
-def test_the_server_builds_each_form_and_the_tuner_hands_over_all_at_once(tmp_path, cache, version):
+def test_the_server_builds_each_form_and_the_tuner_hands_over_all_at_once(tmp_path, cache, server, version):
     code = "import served; served.in_each_way(); served.in_forks(3, [33, 34]); print('done')"
-    done = run(code, "-g", "H100", cwd=tmp_path, version=version)
+    done = run(code, "-v", "-g", "H100", cwd=tmp_path, version=version)
+    for logged in (f"Its log is {server}/server.log", "DEBUG miss ", "is in nvcc batch", "ends as built"):
+        assert logged in done.stderr
     found, built = counts.read(), 1 + 2 * AT_ONCE + 2
     assert (found.built, found.hits + found.shared, found.fallbacks) == (built, 4, 0), done.stderr
     assert done.stdout.endswith("done\n") and done.stderr.endswith(f"tlpool: {found}\n")

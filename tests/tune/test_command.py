@@ -88,10 +88,13 @@ def test_a_killed_sweep_leaves_nothing_and_resumes(tmp_path):
 @pytest.mark.slow
 def test_the_report_is_written_though_nobody_reads_the_output(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONUNBUFFERED", "1")
-    with start(tmp_path, "{ work = 100 }", "--report", "out.json") as process:
+    with start(tmp_path, "{ work = 100 }, { nonsense = 1 }", "--report", "out.json") as process:
         process.stdout.close()
         process.stderr.read()
-    assert json.loads((tmp_path / "out.json").read_text())["results"][0]["config"] == {"work": 100}
+    (result,) = json.loads((tmp_path / "out.json").read_text())["results"]
+    assert result["config"] == {"work": 100}
+    (saved,) = tmp_path.glob("cache/tlpool/failures-v1/*")
+    assert result["trials"][0]["repro"] is None and result["trials"][1]["repro"].endswith(f"repro {saved}")
 
 
 @pytest.mark.parametrize(

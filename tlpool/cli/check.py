@@ -42,7 +42,11 @@ def check(
     ] = None,
     _verbose: options.Verbose = False,
 ) -> None:
-    """Say whether each kernel is in the cache, and if not, why. Compiles nothing."""
+    """Say whether each kernel is in the cache, and if not, why. Compiles nothing.
+
+    It takes sweep files and recordings, or after `--` a program, which is stopped at the first kernel that
+    it would have to compile. Exits with 1 if there is such a kernel.
+    """
     command = options.command_or_sources(context, sources)
     if command:
         if (address, workers, timeout) != (None,) * 3 or report:

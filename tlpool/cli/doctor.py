@@ -13,7 +13,10 @@ def doctor(
     placement: options.Placement = options.PlacementChoice.DEFAULT,
     _verbose: options.Verbose = False,
 ) -> None:
-    """Test this machine, or every node of a cluster, and say what to do about each fault."""
+    """Test this machine, or every node of a cluster, and say what to do about each fault.
+
+    It also shows each setting, and where its value came from. Exits with 1 if it finds a fault.
+    """
     from tlpool.cli import display
     from tlpool.commands import doctor
     from tlpool.core import gpus

@@ -73,7 +73,14 @@ RemoteUrl = Annotated[
         "Default: TLPOOL_REMOTE, else `remote` in pyproject.toml. '' means none.",
     ),
 ]
-RemoteReadOnly = Annotated[bool, Option("--remote-read-only", help="Upload nothing to the remote.")]
+RemoteReadOnly = Annotated[
+    bool,
+    Option(
+        "--remote-read-only",
+        help="Upload nothing to the remote. "
+        "Default: TLPOOL_REMOTE_READ_ONLY, else `remote_read_only` in pyproject.toml.",
+    ),
+]
 Address = Annotated[
     str | None,
     Option(
@@ -101,18 +108,29 @@ ReportFile = Annotated[
         help="Write a report: .json, .csv, .html, or .xml for JUnit. May be repeated.",
     ),
 ]
-Batch = Annotated[bool, Option("--batch/--no-batch", help="Let kernels share an nvcc run.")]
+Batch = Annotated[
+    bool,
+    Option(
+        "--batch/--no-batch",
+        help="Let kernels share an nvcc run, which is faster and gives the same machine code.",
+    ),
+]
 Placement = Annotated[
     PlacementChoice,
     Option(
-        case_sensitive=False, help="Ray nodes to use: of the GPU type or with no GPU; of the type only; all."
+        case_sensitive=False,
+        help="Which Ray nodes may build: those with the GPU type or with no GPU (default), "
+        "only those with the type (pinned), or all (any).",
     ),
 ]
 Wait = Annotated[
     float, Option(min=0, metavar="SECONDS", help="If no Ray node fits, wait this long for an autoscaler.")
 ]
 Replicate = Annotated[
-    bool, Option("--replicate", help="Also install entries on every Ray node of their GPU type.")
+    bool,
+    Option(
+        "--replicate", help="Also put each kernel into the cache of every Ray node that has its GPU type."
+    ),
 ]
 
 

@@ -46,7 +46,10 @@ def record(
     ] = False,
     _verbose: options.Verbose = False,
 ) -> None:
-    """Run a program, and note every kernel that it asks TileLang for."""
+    """Run a program, and note every kernel that it asks TileLang for.
+
+    `tlpool warm` builds such a recording on any machine, and `tlpool check` compares it with a cache.
+    """
     from tlpool.intercept import launch, recorder
     from tlpool.process.session import Notice
     from tlpool.sources import project

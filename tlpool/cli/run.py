@@ -53,7 +53,10 @@ def run(
     ] = None,
     on_miss: Annotated[
         OnMiss,
-        typer.Option(case_sensitive=False, help="Build the kernel; name it and build it; stop the program."),
+        typer.Option(
+            case_sensitive=False,
+            help="What to do on a miss: build the kernel, warn and build it, or stop the program.",
+        ),
     ] = OnMiss.BUILD,
     trials: Annotated[
         int | None,
@@ -63,7 +66,11 @@ def run(
     remote_read_only: options.RemoteReadOnly = False,
     _verbose: options.Verbose = False,
 ) -> None:
-    """Run a program, and have the server build each kernel that it misses."""
+    """Run a program, and have the server build each kernel that it misses.
+
+    A miss is a kernel that TileLang's cache lacks. The server starts by itself, and builds on all cores.
+    If it cannot build a kernel, the program compiles it as usual. Exits as the program does.
+    """
     from tlpool.intercept import enabling
 
     live = enabling.checked(gpu, address, timeout, on_miss.value, trials, remote, remote_read_only)

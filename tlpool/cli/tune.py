@@ -31,13 +31,15 @@ def tune(
     ] = None,
     budget: Annotated[
         str | None,
-        typer.Option(metavar="TIME", help="Search in that way for so long in all, as in 90 or 2m."),
+        typer.Option(metavar="TIME", help="Have a model choose configs for so long in all, as in 90 or 2m."),
     ] = None,
     seed: Annotated[int | None, typer.Option(metavar="N", help="The search's seed. Default: 0.")] = None,
     table: Annotated[
         Path | None, typer.Option(metavar="FILE.py", help="Write the winners, with a lookup by shape.")
     ] = None,
-    fresh: Annotated[bool, typer.Option("--fresh", help="Ignore the trials of earlier sweeps.")] = False,
+    fresh: Annotated[
+        bool, typer.Option("--fresh", help="Measure again what earlier runs have saved.")
+    ] = False,
     trial_timeout: Annotated[
         float | None, typer.Option(metavar="SECONDS", help="Each config's deadline on the GPU. Default: 30.")
     ] = None,
@@ -47,7 +49,11 @@ def tune(
     remote_read_only: options.RemoteReadOnly = False,
     _verbose: options.Verbose = False,
 ) -> None:
-    """Build, check and time every config, or those that a search picks, and keep each case's best."""
+    """Build, check and time every config, or those that a search picks, and keep each case's best.
+
+    A case is one call of a kernel function in the sweep file, and a config is a choice of its tunable
+    arguments. Timing needs a real GPU, here or on the cluster. Exits with 1 if a case has no winner.
+    """
     from tlpool.core import gpus
     from tlpool.dispatch.calls import check_files
     from tlpool.jobs import Job

@@ -50,7 +50,12 @@ def warm(
     remote_read_only: options.RemoteReadOnly = False,
     _verbose: options.Verbose = False,
 ) -> None:
-    """Build every kernel of the sources, or of a program, into TileLang's cache."""
+    """Build every kernel of the sources, or of a program, into TileLang's cache.
+
+    A source is a sweep file, which lists calls of kernel functions, or a recording from `tlpool record`.
+    After `--`, the program runs under a simulated GPU, and the kernels that it asks for are built. No GPU
+    is needed. Exits with 1 if a kernel was not built, and with 3 if the program stopped early.
+    """
     from tlpool.pool import Pool, uses_server
     from tlpool.reports import files
     from tlpool.results import Report

@@ -90,7 +90,10 @@ def _here(profiles: Sequence[Profile], faults: list[str]) -> NodeRow:
         )
     good, error = [], None
     try:
-        with scratch_cache() as scratch, Pool(profiles or own or "H100", scratch, "", remote="") as pool:
+        with (
+            scratch_cache() as scratch,
+            Pool(profiles or own or "H100", scratch, "", None, DEFAULT_TIMEOUT, remote="") as pool,
+        ):
             for result in pool.warm(Job(self_test.KERNEL)).results:
                 if result.ok:
                     good.append(result.gpu)

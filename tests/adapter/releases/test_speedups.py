@@ -1,5 +1,8 @@
 """A speed-up is on only where TileLang's code is as it was read, and its switch is not set."""
 
+import os
+import shutil
+
 import pytest
 
 import tlpool
@@ -59,10 +62,22 @@ def test_an_unknown_name_is_refused_before_any_work(monkeypatch, cache):
 
 
 @pytest.mark.slow
-def test_doctor_says_what_is_off_and_why():
-    printed = commands.tlpool("doctor", "-g", "cpu", version="0.1.12", TLPOOL_SPEEDUPS_OFF="host_link").stdout
-    assert "TileLang 0.1.12: a known release\n  ast_cache: on\n  z3_cache: on\n  layout_cache: on" in printed
+def test_doctor_says_what_is_off_and_why_and_where_settings_come_from(tmp_path):
+    (tmp_path / "g++").write_text(
+        f'#!/bin/sh\ncase "$*" in *layout_cache.cc*) echo "error: no <map>" >&2; exit 1;; esac\n'
+        f'exec {shutil.which("g++")} "$@"'
+    )
+    (tmp_path / "g++").chmod(0o755)
+    (tmp_path / "pyproject.toml").write_text('[tool.tlpool]\ngpus = "cpu"\nremote = "https://me:hush@host/x"')
+    settings = {"TLPOOL_SPEEDUPS_OFF": "host_link", "PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    printed = commands.tlpool("doctor", version="0.1.12", cwd=tmp_path, **settings).stdout
+    assert "TileLang 0.1.12: a known release\n  ast_cache: on\n  z3_cache: on\n" in printed
+    assert "layout_cache: off, since g++ could not build its library: error: no <map>\n" in printed
     assert "primed_nvcc: on\n  host_link: off, since TLPOOL_SPEEDUPS_OFF turns it off" in printed
+    rows = [line.split() for line in printed.splitlines()]
+    for row in (["gpus", "cpu"], ["remote", "https://host/x"]):
+        assert [*row, str(tmp_path / "pyproject.toml")] in rows
+    assert ["cache_dir", os.environ["TILELANG_CACHE_DIR"], "TILELANG_CACHE_DIR"] in rows
 
 
 @pytest.mark.slow
@@ -92,7 +107,8 @@ def test_the_switch_reaches_the_worker_and_changes_no_machine_code(tmp_path, mon
 
 
 @pytest.mark.slow
-def test_the_callers_switch_holds_on_a_node_and_doctor_lists_that_node(cache, monkeypatch):
+def test_the_callers_switch_holds_on_a_node_and_doctor_lists_that_node(cache, monkeypatch, caplog):
+    caplog.set_level("DEBUG", "tlpool")
     with loopback.cluster() as cluster:
         node = cluster.add()
         monkeypatch.setenv(limits.SPEEDUPS_OFF, "pooled_nvcc")  # after the node has started without it
@@ -100,6 +116,7 @@ def test_the_callers_switch_holds_on_a_node_and_doctor_lists_that_node(cache, mo
             result = pool.submit(Job(f"{stock.KERNELS}/forms.py:lazy", (32,))).result()
         printed = commands.tlpool("doctor", "--address", cluster.address, "-g", "cpu").stdout
     assert result.ok and "link" not in result.seconds
+    assert f"on {node.id} joins" in caplog.text and "begins phase lower" in caplog.text
     listed = printed.partition("\nOn ")[2]
     assert (
         node.id[:8] in listed and "layout_cache: on\n  pooled_nvcc: off, since TLPOOL_SPEEDUPS_OFF" in listed

@@ -26,8 +26,17 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         help="Rehearse the tests, and have tlpool's server build their kernels.",
     )
     add("--tlpool-no-rehearsal", action="store_true", help="Build each kernel only when a test asks for it.")
-    add("--tlpool-address", metavar="HOST:PORT", help="A Ray cluster to build on, or 'auto'.")
-    add("--tlpool-timeout", metavar="SECONDS", type=float, help="Each kernel's deadline. Default: none.")
+    add(
+        "--tlpool-address",
+        metavar="HOST:PORT",
+        help="A Ray cluster to build on, or 'auto'. Default: `address` in [tool.tlpool].",
+    )
+    add(
+        "--tlpool-timeout",
+        metavar="SECONDS",
+        type=float,
+        help="Each kernel's deadline. Default: `timeout` in [tool.tlpool], else none.",
+    )
     add("--tlpool-gpu", metavar="GPU", help="Compile for this GPU type, on a machine that has none.")
 
 
