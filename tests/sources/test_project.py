@@ -93,12 +93,19 @@ def test_a_mistake_is_named_with_its_file(write, text, message):
 
 
 @pytest.mark.parametrize(
-    "data", [b"[project", b'dependencies = ["tlpool"\n[tool.tlpool-x]', b"\xff\xfetlpool"]
+    "data",
+    [b"[project", b'dependencies = ["tlpool"\n[tool.tlpool-x]', b"\xff\xfetlpool", b"# [tool.tlpool]\n="],
 )
 def test_a_broken_file_without_the_table_is_passed_over(write, tmp_path, data):
     write("timeout = 7")
     (tmp_path / "src" / "pyproject.toml").write_bytes(data)
     assert project.timeout().value == 7
+
+
+def test_a_file_saved_as_utf_16_is_not_passed_over(write):
+    write("").write_text("[tool.tlpool]\ntimeout = 7", encoding="utf-16")
+    with pytest.raises(SetupError, match="Save it as UTF-8"):
+        project.timeout()
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")

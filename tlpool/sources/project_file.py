@@ -17,7 +17,8 @@ from tlpool.core.user_files import stamp
 from tlpool.errors import SetupError, nearest
 from tlpool.process import limits, tree
 
-_HEADING = re.compile(rb"""(?im)^\W*tool["']?\s*\.\s*["']?tlpool(?![\w-])""")
+# It may follow a byte order mark.
+_HEADING = re.compile(rb"""(?m)^[ \t\["'\xbb\xbf\xef\xfe\xff]*tool["' \t]*\.["' \t]*tlpool(?![\w-])""")
 _EXPECTED = {
     "gpus": 'a GPU type or a list of them, as in ["H100", "A100"]',
     "cache_dir": 'one folder, as in ".cache/tilelang"',
