@@ -187,10 +187,15 @@ def test_nodes_that_disagree_or_are_broken_are_left_out_and_named(tmp_path, capl
             good = cluster.add("H100", env=path)
             assert (future.result().status, future.result().node) == ("built", good.id)
         with tlpool.Pool("H100", tmp_path / "cache", cluster.address) as pool:
-            report = pool.warm(Job(f"{tmp_path}/k.py:lazy", (n,)) for n in range(2, 14))
+            results = []
+            # A node is judged only once it is given work, and one that starts slowly may get none at first.
+            for first in range(2, 200, 12):
+                results += pool.warm(Job(f"{tmp_path}/k.py:lazy", (first + n,)) for n in range(12)).results
+                if all(f"{node.id[:8]} " in caplog.text for node in (lacking, broken)):
+                    break
         doctor = tlpool_command("doctor", "--address", cluster.address, "-g", "H100")
         table = doctor.communicate()[0]
-    assert {(result.status, result.node) for result in report.results} == {("built", good.id)}
+    assert {(result.status, result.node) for result in results} == {("built", good.id)}
     for text, cases in (
         (caplog.text, [(other, "its nvcc is"), (broken, "/bin/false"), (lacking, "package only_here")]),
         (table, [(other, "its nvcc is"), (broken, "/bin/false")]),
