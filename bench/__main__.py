@@ -11,6 +11,7 @@ from bench import cache, compare, measure, recording, remote, servers, tuning
 PARTS = (
     "mix",
     "real",
+    "tileops",
     "code",
     "small",
     "scale",
@@ -52,6 +53,8 @@ with tempfile.TemporaryDirectory() as scratch:
             compare.sweep(folder, "mix", options.count, options.runs, peers, not options.cold_only)
         elif part == "real":
             compare.sweep(folder, "real", 44, options.runs, nvcc_peers, not options.cold_only)
+        elif part == "tileops":
+            compare.sweep(folder, "real_tileops", 22, options.runs, nvcc_peers, not options.cold_only)
         elif part == "code":
             compare.code(folder, options.count, options.gpus.split(","))
         elif part == "small":

@@ -5,6 +5,7 @@ kernels are for that card, and those that it cannot have are passed over.
 """
 
 import contextlib
+import importlib
 import json
 import os
 import sys
@@ -18,7 +19,6 @@ ARCHS = {"A100": "sm_80", "H100": "sm_90a", "B200": "sm_100a"}
 MAY_FAIL = "BENCH_GPU" in os.environ
 GPU = os.environ.get("BENCH_GPU", "H100")
 TARGET = {"kind": "cuda", "arch": ARCHS[GPU]}
-REAL = Path(__file__).with_name("real.py")
 
 
 def run_tlpool(workload: str, count: int, address: str | None, server: bool) -> dict:
@@ -27,7 +27,8 @@ def run_tlpool(workload: str, count: int, address: str | None, server: bool) -> 
     if workload == "mix":
         jobs = [tlpool.Job(f"{mix.FILE}:{name}", kwargs=kwargs) for name, kwargs in mix.rows(count)]
     else:
-        jobs = [tlpool.Job(f"{REAL}:build_row", (row,)) for row in range(count)]
+        file = Path(__file__).with_name(f"{workload}.py")
+        jobs = [tlpool.Job(f"{file}:build_row", (row,)) for row in range(count)]
     with tlpool.Pool(GPU, address=address, server=server) as pool:
         report = pool.warm(jobs)
     if not MAY_FAIL:
@@ -58,7 +59,7 @@ def run_peer(name: str, workload: str, count: int) -> dict:
     import tilelang
 
     tilelang.set_log_level("WARNING")
-    functions = _mix_functions(count) if workload == "mix" else _real_functions(count)
+    functions = _mix_functions(count) if workload == "mix" else _real_functions(workload, count)
     kernels = tilelang.par_compile(
         functions,
         target=TARGET,
@@ -88,7 +89,7 @@ def _mix_functions(count: int) -> list:
     return [_with_options(jit.get_tir(**kwargs), jit.out_idx, jit.pass_configs, None) for jit, kwargs in jits]
 
 
-def _real_functions(count: int) -> list:
+def _real_functions(workload: str, count: int) -> list:
     from unittest import mock
 
     import torch
@@ -105,7 +106,7 @@ def _real_functions(count: int) -> list:
 
         simulation.install(gpus.resolve(GPU))
         device.install(gpus.resolve(GPU))
-    from bench import real
+    real = importlib.import_module(f"bench.{workload}")
 
     with mock.patch.object(sys.modules["tilelang.jit"], "cached", note):
         for row in range(count):

@@ -40,7 +40,7 @@ def run(
     """The memory of the `server` process's tree counts too."""
     command = [sys.executable, "-m", "bench.contender", name, workload, str(count), *filter(None, [address])]
     env = {**os.environ, **settings, "TILELANG_CACHE_DIR": str(cache)}
-    if workload == "real":  # one kernel includes cuRAND's header, which a small toolkit lacks
+    if workload.startswith("real"):  # one kernel includes cuRAND's header, which a small toolkit lacks
         env["CPATH"] = os.path.join(sysconfig.get_path("purelib"), "nvidia", "cu13", "include")
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         start = time.monotonic()
