@@ -11,7 +11,8 @@ import types
 import psutil
 import pytest
 
-from tests.support import commands, loopback, stock
+from bench.faults.layers import is_gone
+from tests.support import commands, loopback, processes, stock
 from tests.support.commands import tlpool
 from tlpool.process import capacity
 
@@ -180,3 +181,15 @@ def test_sigterm_ends_the_program_too(tmp_path):
         warm.send_signal(signal.SIGTERM)
         assert warm.wait() == 130
     assert not psutil.pid_exists(program)
+
+
+@pytest.mark.parametrize("victim", ["program", "caller"])
+def test_a_kill_leaves_no_child_of_the_program_and_no_file(tmp_path, victim):
+    (scratch := tmp_path / "scratch").mkdir()
+    program = ["sh", "-c", "sleep 600 > /dev/null & echo $$ $!; wait"]
+    words = ["warm", "-g", "H100", "--cache-dir", tmp_path / "cache", "--", *program]
+    env = commands.environment(TMPDIR=scratch)
+    with subprocess.Popen([*commands.TLPOOL, *words], stdout=subprocess.PIPE, env=env) as warm:
+        shell, child = (psutil.Process(int(pid)) for pid in warm.stdout.readline().split())
+        (shell if victim == "program" else warm).kill()
+    processes.until(lambda: is_gone(child) and not any(scratch.glob("**/tlpool-session-*")))

@@ -47,9 +47,11 @@ def record(path: str | os.PathLike[str], *, replace: bool = False) -> Iterator[N
 
 
 @contextlib.contextmanager
-def new_session(output: Path | None, profile: Profile | None, **more: Any) -> Iterator[Journal]:
+def new_session(
+    output: Path | None, profile: Profile | None, folder: Path | None = None, **more: Any
+) -> Iterator[Journal]:
     settings = given_settings()
-    with tempfile.NamedTemporaryFile(prefix="tlpool-session-") as file:
+    with tempfile.NamedTemporaryFile(prefix="tlpool-session-", dir=folder) as file:
         yield Journal(
             Session(file.name, str(output.absolute()) if output else None, profile, settings, **more)
         )

@@ -2,7 +2,6 @@
 
 import contextlib
 import subprocess
-import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -16,7 +15,7 @@ from tlpool.core.gpus import Profile
 from tlpool.dispatch.executor import JobGroup
 from tlpool.errors import SetupError
 from tlpool.intercept import launch, recorder
-from tlpool.process import system
+from tlpool.process import scratch, system, tree
 from tlpool.process.coverage import Coverage, Rehearsed
 from tlpool.process.session import Notice
 from tlpool.sources import job_groups
@@ -38,11 +37,13 @@ class Rehearsal:
         self._gpu = gpu
         self.last_progress = time.monotonic()
         with contextlib.ExitStack() as held:
-            folder = held.enter_context(tempfile.TemporaryDirectory(prefix="tlpool-rehearsal-"))
-            self._output = Path(folder, "kernels.tlrec")
-            session = recorder.new_session(self._output, gpu, is_rehearsal=True, processes=processes or 0)
+            folder = held.enter_context(scratch.guarded())
+            self._output = folder / "kernels.tlrec"
+            session = recorder.new_session(
+                self._output, gpu, folder, is_rehearsal=True, processes=processes or 0
+            )
             self._journal = held.enter_context(session)
-            settings = {**env, **self._journal.session.environment()}
+            settings = {**env, **self._journal.session.environment(), tree.MARK: folder.name}
             self._program = launch.start(command, settings, system.die_with_parent, **streams)
             self._held = held.pop_all()
 
