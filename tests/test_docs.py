@@ -1,40 +1,22 @@
-"""The examples of README.md and docs/, taken from the pages and run in one folder with one cache."""
+"""The manual: its site, its generated pages, its quoted messages, and its guides' examples."""
 
+import ast
 import os
 import re
 import shlex
 import shutil
 import subprocess
 import sys
-from pathlib import Path
-from typing import NamedTuple
 
 import pytest
+import yaml
 
-from tests.support import commands, loopback, stock
+import tlpool
+from scripts import chart, reference
+from tests.support import commands, loopback, manual, stock
+from tests.support.manual import EXAMPLES
 from tlpool.sources import sweep
 
-# Text that an example holds, and why it is never run here. Its flags or syntax are still checked.
-NOT_RUN = {
-    "vllm serve": "needs vLLM, a model and a GPU",
-    "sglang.launch_server": "needs SGLang, a model and a GPU",
-    "export TILELANG_CACHE_DIR=/opt": "belongs to those two",
-    "python vllm_engine.py": "needs vLLM; bench/servers.py runs it",
-    "ray job submit": "needs Ray's job server; test_deployed.py runs it",
-    "docker build": "needs Docker",
-    "pip install": "needs a package index; test_packaging.py installs the wheel",
-    "scripts/test": "is this run",
-    "pytest --tlpool": "needs a GPU; test_plugin.py runs it with none",
-    "-m bench": "is a benchmark",
-    "configs/tune.toml": "needs a GPU",
-    "configs/tune-guided.toml": "needs a GPU",
-    "trials = 40": "is that file, which test_guided.py reads",
-    "pool.tune(": "needs a GPU",
-    "--watch": "runs until Ctrl-C; test_watch.py runs it",
-    "torchrun": "needs eight GPUs",
-    "tune_my_kernel.py": "needs a GPU",
-    "gpus --dump": "needs a GPU",
-}
 FIRST = ["README.md", "sweeps.md", "recordings.md"]  # the other pages use what these make
 
 # The files that the examples take for granted. A sample kernel is elaborated, which checks the example's
@@ -45,6 +27,7 @@ FILES = {
 def small(real):
     return lambda *args, **kwargs: (real.get_tir(*args, **kwargs), lazy(1))[1]
 gemm, rms_norm, attention = map(small, (samples.gemm, samples.rms_norm, samples.attention))
+matmul = samples.matmul
 """,
     "mylib/norm.py": f"{TINY}def make_kernel(n, dtype): return lambda x: lazy(x.shape[0])",
     "model.py": f"""{stock.RARE_GC}import os; os.environ["TILELANG_DEFAULT_TARGET"] = "c"
@@ -57,52 +40,77 @@ gemm, rms_norm, attention = map(small, (samples.gemm, samples.rms_norm, samples.
 }
 
 
-class Example(NamedTuple):
-    page: str
-    language: str
-    text: str
-
-
-def examples():
-    pages = [stock.ROOT / "README.md", *sorted((stock.ROOT / "docs").glob("*.md"))]
-    for page in sorted(pages, key=lambda page: [*FIRST, page.name].index(page.name)):
-        for language, block in re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.M | re.S):
-            if language == "sh":
-                for line in block.replace("\\\n", " ").splitlines():
-                    for command in re.sub(r"(^|\s)#.*", "", line).split("&&"):
-                        if command.strip():
-                            yield Example(page.name, language, command.strip())
-            elif language not in ("text", ""):
-                yield Example(page.name, language, block)
-
-
-EXAMPLES = list(examples())
-
-
-def is_excused(example):
-    return any(text in example.text for text in NOT_RUN)
-
-
-@pytest.mark.parametrize("example", EXAMPLES, ids=lambda example: f"{example.page} {example.text[:40]}")
+@pytest.mark.parametrize(
+    "example",
+    [example for example in EXAMPLES if example.language != "text"],
+    ids=lambda example: f"{example.page} {example.text[:40]}",
+)
 def test_an_example_is_well_formed_and_of_a_kind_that_is_run_or_named(example, tmp_path):
     if example.language == "python":
         compile(example.text, example.page, "exec")
-        assert not re.search(r"\bray\b|address=", example.text) or is_excused(example)
+        assert not re.search(r"\bray\b|address=", example.text) or example.is_excused
     elif example.language == "toml":
-        (tmp_path / "sweep.toml").write_text(example.text)
-        assert is_excused(example) or sweep.read(tmp_path / "sweep.toml").jobs()
-    elif found := re.match(r"(?:\w+=\S+ )*(?:scripts/)?tlpool (.*?)( > \S+)?$", example.text):
-        assert commands.parse(shlex.split(found[1]))
+        (tmp_path / example.file).write_text(example.text)
+        assert example.file == "pyproject.toml" or sweep.read(tmp_path / example.file).jobs()
+    elif example.language == "yaml":
+        assert yaml.safe_load(example.text)
+        assert example.is_excused
+    elif found := re.match(r"(?:\w+=\S+ )*(?:scripts/)?tlpool (.*?)( (2?>|\|\|) .*)?$", example.text):
+        assert commands.parse(shlex.split(found[1], comments=True))
     else:
-        assert is_excused(example)
+        assert example.is_excused or example.page in manual.WALKTHROUGHS
 
 
-def test_whatever_is_named_here_is_still_in_the_docs():
-    assert [text for text in NOT_RUN if not any(text in e.text for e in EXAMPLES)] == []
+def test_whatever_is_excused_is_still_in_the_docs():
+    assert [text for text in manual.NOT_RUN if not any(text in e.text for e in EXAMPLES)] == []
 
 
-def test_links_between_pages_lead_somewhere():
-    for page in (stock.ROOT / "README.md", *(stock.ROOT / "docs").glob("*.md")):
+def test_the_site_builds_with_no_warning(tmp_path):
+    build = [sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path]
+    done = subprocess.run(build, cwd=stock.ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert all(f'id="{name.lower()}"' in (tmp_path / "api/index.html").read_text() for name in tlpool.__all__)
+
+
+def test_the_generated_references_are_current():
+    for path, text in reference.pages().items():
+        assert path.read_text() == text, "Run `python -m scripts.reference`."
+
+
+def test_the_chart_shows_figures_of_the_benchmarks():
+    rows = (stock.ROOT / "docs" / "speed.md").read_text().splitlines()
+    for name, *seconds in chart.FIGURES:
+        assert any(all(f" {each} s" in row for each in seconds) for row in rows), name
+        assert all(f">{each} s" in chart.CHART.read_text() for each in seconds), (
+            "Run `python -m scripts.chart`."
+        )
+
+
+def messages_in_the_code():
+    """The fixed parts of each string that has several words."""
+    for path in (stock.ROOT / "tlpool").rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            parts = node.values if isinstance(node, ast.JoinedStr) else [node]
+            texts = [part.value for part in parts if isinstance(part, ast.Constant)]
+            fixed = [piece for text in texts if isinstance(text, str) for piece in text.split("{}")]
+            if sum(map(len, fixed)) > 30:
+                yield fixed
+
+
+def test_troubleshooting_quotes_real_messages():
+    known = list(messages_in_the_code())
+    quoted = re.findall(r"^> (.+)", (stock.ROOT / "docs" / "troubleshooting.md").read_text(), re.M)
+
+    def is_real(message):
+        found = (fixed for fixed in known if all(text.strip() in message for text in fixed))
+        return any(sum(map(len, fixed)) > len(message) / 4 for fixed in found)
+
+    assert quoted
+    assert [message for message in quoted if not is_real(message)] == []
+
+
+def test_links_between_pages_lead_somewhere_in_a_checkout_too():
+    for page in manual.PAGES:
         for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / (name or page.name)
             assert target.exists(), (page.name, name)
@@ -120,11 +128,8 @@ def lay_out(folder):
     (folder / "tests").mkdir()
     for name, text in {**FILES, "configs/kernels.py": FILES["kernels.py"]}.items():
         (folder / name).write_text(text)
-    (folder / "sweep.toml").write_text(next(e.text for e in EXAMPLES if "mylib.norm" in e.text))
-    (folder / "bin").mkdir()  # scripts/tlpool would reinstall the environment under the running tests
-    (folder / "bin" / "tlpool").write_text(f'#!/bin/sh\nexec {shlex.join(commands.TLPOOL)} "$@"')
-    (folder / "bin" / "tlpool").chmod(0o755)
-    (folder / "scripts").symlink_to("bin")
+    (folder / "scripts").mkdir()  # the real one would reinstall the environment under the running tests
+    (folder / "scripts" / "tlpool").symlink_to(folder / "shell" / "bin" / "tlpool")
 
 
 def shell_line(example, folder):
@@ -136,27 +141,26 @@ def shell_line(example, folder):
 
 
 @pytest.mark.slow
-def test_the_examples_run(tmp_path):
+def test_the_guides_examples_run(tmp_path):
+    """In one folder, with one cache. test_tutorial.py follows the other pages."""
     lay_out(tmp_path)
-    path = os.pathsep.join([str(tmp_path / "bin"), str(Path(sys.executable).parent), os.environ["PATH"]])
-    chosen = {example.text: example for example in EXAMPLES if not is_excused(example)}.values()
+    shell = manual.Shell(tmp_path, tmp_path / "shell", TILELANG_CACHE_DIR=tmp_path / "cache")
+    guides = [e for e in EXAMPLES if e.page not in manual.WALKTHROUGHS and not e.is_excused]
+    guides.sort(key=lambda example: [*FIRST, example.page].index(example.page))
+    sweeps = [
+        example for example in guides if example.language == "toml" and example.file != "pyproject.toml"
+    ]
+    chosen = {example.text: example for example in guides if example.language in ("sh", "python")}.values()
 
-    server = {"TLPOOL_SERVER_DIR": tmp_path / "server", "TLPOOL_SERVER_IDLE_SECONDS": 5}
-
-    def run(line):
-        env = commands.environment(PATH=path, TILELANG_CACHE_DIR=tmp_path / "cache", **server)
-        done = subprocess.run(line, shell=True, cwd=tmp_path, env=env, capture_output=True, text=True)
-        assert done.returncode == 0, f"{line}\n{done.stdout}{done.stderr}"
-
-    for number, example in enumerate(chosen):
-        if example.language == "toml":
-            (tmp_path / f"example{number}.toml").write_text(example.text)
-    run("tlpool warm example*.toml")  # one pool for them all
+    for example in sweeps:
+        (tmp_path / example.file).write_text(example.text)
+    shell.run(f"tlpool warm -g H100 {' '.join(example.file for example in sweeps)}")  # one pool for them all
     for example in chosen:
-        if example.language != "toml" and "--address" not in example.text:
-            run(shell_line(example, tmp_path))
+        if "--address" not in example.text:
+            shell.run(shell_line(example, tmp_path))
     with loopback.cluster() as cluster:
         cluster.add()
+        shell.env["RAY_TMPDIR"] = os.environ["RAY_TMPDIR"]
         for example in chosen:
             if "--address" in example.text:  # `auto` could find a cluster that is not this one
-                run(re.sub(r"--address[ =]\S+", f"--address {cluster.address}", example.text))
+                shell.run(re.sub(r"--address[ =]\S+", f"--address {cluster.address}", example.text))

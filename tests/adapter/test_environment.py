@@ -218,7 +218,7 @@ print(json.dumps([names, environment.forwarded()]))
         "TILELANG_EXECUTION_BACKEND": "cython",
         "TILELANG_VERBOSE": "1",
     }
-    manual = (stock.ROOT / "docs" / "targets.md").read_text()
+    manual = (stock.ROOT / "docs" / "settings.md").read_text()
     assert [name for name in (*names, *environment.FORWARDED) if f"`{name}`" not in manual] == []
 
 
