@@ -32,9 +32,8 @@ from tlpool.dispatch.executor import Executor, JobGroup
 from tlpool.errors import log
 from tlpool.fleet.interface import FleetEvent, WorkerMessage, WorkerOffer
 from tlpool.process import framing
-from tlpool.server import connection, identity, protocol
+from tlpool.server import connection, identity, main, protocol
 from tlpool.server.client import ServerDispatcher
-from tlpool.server.main import Server
 from tlpool.sources import job_groups
 
 _DECLINED = {
@@ -76,7 +75,7 @@ class _Fleet:
 class _Stream(asyncio.StreamReader):
     """A client that sends all it has, and hangs up once each of its jobs has been answered."""
 
-    def __init__(self, data: bytes, server: Server) -> None:
+    def __init__(self, data: bytes, server: main.Server) -> None:
         super().__init__()
         self.feed_data(data)
         self._left, self._server, self.replies = len(data), server, []
@@ -104,6 +103,7 @@ class Requests:
         self._conversations = _sent_by_a_pool()
         self.seeds = [_framed(each) for each in self._conversations]
         remote_access.shared = lambda settings: None
+        main._note = lambda text: None  # the server's log
         self._errors: list[logging.LogRecord] = []
         log.addFilter(self._errors.append)
         self._loop, self._count = asyncio.new_event_loop(), 0
@@ -140,7 +140,7 @@ class Requests:
             toolchain = old._access._toolchain
             for name in os.listdir():
                 shutil.rmtree(name, ignore_errors=True)
-        self._server = Server(self._identity, Path("no.sock"), 60)
+        self._server = main.Server(self._identity, Path("no.sock"), 60)
         self._server._dispatcher = self._loop.create_future()
         self._server._dispatcher.set_result(dispatcher := Dispatcher(_Fleet))
         dispatcher._access.gathering.close()  # it would start processes

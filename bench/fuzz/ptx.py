@@ -66,6 +66,8 @@ class Batches:
             marked = [
                 n for n, line in enumerate(lines) if line.startswith((".", "{", "}", "\t.f", "\t.s", "$"))
             ]
+            if not marked:
+                break
             at = chance.choice([chance.randrange(len(lines)), chance.choice(marked)])
             if layer == "text":
                 lines[at] = mutations.of_text(chance, lines[at], _PIECES)

@@ -237,6 +237,7 @@ def asking(**changes):
         (replace(KERNELS[0], gpu=replace(KERNELS[0].gpu, arch="sm_")), "unknown architecture"),
         (replace(KERNELS[0], cache_dir="/a\0"), "a path or a variable"),
         (replace(KERNELS[0], env={"NVCC_APPEND_FLAGS": "\0"}), "a path or a variable"),
+        (replace(KERNELS[0], cache_dir="/a" * 3000), "a path or a variable"),
         (asking(pass_configs={"a": {(): 1}}), "options"),
         (asking(out_idx=json.loads("[" * 100 + "]" * 100)), "options"),
         (asking(out_idx=b"bytes"), "options"),

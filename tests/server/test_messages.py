@@ -23,6 +23,7 @@ SUBMIT = protocol.Submit(0, protocol.Terms(0, ("/c",), ("/c",), True), CALL, 60.
         (["terms", "roots"], [], "lacks a cache"),
         (["terms", "destination"], ["/a\0"], "a path or a variable"),
         (["call", "environment", "cwd"], "/\ud800", "a path or a variable"),
+        pytest.param(["call", "environment", "cwd"], "/a" * 3000, "a path or a variable", id="a long path"),
         (["timeout"], float("nan"), "positive timeout"),
         (["priority"], 1 << 70, "too large"),
         (["recorded", 1, "request", "entry"], "../outside", "not its cache entry"),

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import msgspec
 
 MAX_DEPTH = 64
+_PATH_MAX = 4096
 _Kind = TypeVar("_Kind")
 _SKIM = msgspec.msgpack.Decoder(msgspec.Raw)
 
@@ -28,6 +29,11 @@ def is_json(value: Any, depth: int = MAX_DEPTH) -> bool:
     if isinstance(value, list):
         return depth > 0 and all(is_json(inner, depth - 1) for inner in value)
     return value is None or isinstance(value, str | int | float)
+
+
+def are_short(paths: Iterable[str]) -> bool:
+    """The system takes no longer path, and resolving one takes time by the square of its length."""
+    return all(len(path) < _PATH_MAX for path in paths)
 
 
 def are_paths(texts: Iterable[str]) -> bool:

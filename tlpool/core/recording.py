@@ -52,9 +52,11 @@ class RecordedKernel(msgspec.Struct, frozen=True):
             _bare_type(self.gpu.arch)
         except SetupError:
             return f"names the unknown architecture {self.gpu.arch[:200]!r}"
-        if self.cache_dir is not None and not all(self.cache_dir.split(os.pathsep)):
+        roots = [] if self.cache_dir is None else self.cache_dir.split(os.pathsep)
+        if not all(roots):
             return "names a cache with an empty path"
-        if not decoding.are_paths([self.cache_dir or "", *self.headers, *self.env, *self.env.values()]):
+        paths = [*roots, *self.headers, *self.request.context.headers]
+        if not (decoding.are_short(paths) and decoding.are_paths([*paths, *self.env, *self.env.values()])):
             return "holds a path or a variable that no program can have"
         return self.request.flaw()
 

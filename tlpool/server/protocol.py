@@ -39,8 +39,8 @@ class Submit(Message, frozen=True):
         terms, given = self.terms, self.call.environment
         if not (terms.roots and terms.destination and self.timeout > 0):
             raise ValueError("a job lacks a cache, or a positive timeout")
-        paths = [*terms.roots, *terms.destination, given.cwd or "", *given.env, *given.env.values()]
-        if not decoding.are_paths(paths):
+        paths = [*terms.roots, *terms.destination, given.cwd or ""]
+        if not (decoding.are_short(paths) and decoding.are_paths([*paths, *given.env, *given.env.values()])):
             raise ValueError("a job holds a path or a variable that no program can have")
         if self.recorded and (flaw := self.recorded[1].flaw()):
             raise ValueError(f"a job {flaw}")
