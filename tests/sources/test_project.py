@@ -11,6 +11,7 @@ from tlpool import Pool, SetupError
 from tlpool.cli import tune
 from tlpool.core import gpus
 from tlpool.intercept import enabling, recorder
+from tlpool.intercept.rehearsal import Rehearsal
 from tlpool.pool import executor_of, uses_cluster
 from tlpool.sources import job_groups, project
 
@@ -120,6 +121,17 @@ def test_a_workers_processes_read_no_file(write, monkeypatch):
     write("nonsense = 1")
     monkeypatch.setenv("TLPOOL_WORKER", "tlpool-worker-1")
     assert project.cache_dir().origin == project.DEFAULT
+
+
+def test_a_rehearsed_program_reads_the_file_as_the_real_one_does(write, tmp_path):
+    write("timeout = 7")
+    program = [sys.executable, "-c", "from tlpool.sources import project; print(project.timeout().value)"]
+    with (
+        (tmp_path / "printed").open("w") as printed,
+        Rehearsal(program, gpus.resolve("H100"), commands.environment(), None, stdout=printed) as rehearsal,
+    ):
+        rehearsal.follow(list, print)
+    assert (tmp_path / "printed").read_text() == "7.0\n"
 
 
 def test_a_sweeps_own_types_and_the_variable_beat_the_files(write, tmp_path, monkeypatch):

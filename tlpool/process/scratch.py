@@ -25,10 +25,10 @@ def scratch_parent() -> str:
     return "/tmp" if _UNUSABLE & set(tempfile.gettempdir()) else tempfile.gettempdir()
 
 
-def new_scratch() -> tuple[Path, IO[str]]:
+def new_scratch(suffix: str = "") -> tuple[Path, IO[str]]:
     """A scratch folder, held until the file is closed. Any that nobody holds is cleared by `owning`."""
     while True:  # it may be cleared before it is held
-        scratch = Path(tempfile.mkdtemp(prefix=_SCRATCH_PREFIX, dir=scratch_parent()))
+        scratch = Path(tempfile.mkdtemp(suffix, _SCRATCH_PREFIX, scratch_parent()))
         with contextlib.suppress(FileNotFoundError):
             return scratch, _lock(scratch, fcntl.LOCK_SH)
 
@@ -55,7 +55,7 @@ def guarded() -> Iterator[Path]:
 
     The folder, and every process that has its name as `tree.MARK`, go at the end or when this one is killed.
     """
-    scratch, lock = new_scratch()
+    scratch, lock = new_scratch(tree.OF_A_PROGRAM)
     clear = [sys.executable, "-P", "-m", __name__, str(scratch)]
     with (
         lock,

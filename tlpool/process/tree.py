@@ -16,6 +16,7 @@ from tlpool.process import system
 
 # Names a worker's scratch folder in all that it starts: a daemon has neither its session nor its ancestry.
 MARK = "TLPOOL_WORKER"
+OF_A_PROGRAM = "-program"  # ends the mark of a rehearsal's processes, which run no job
 
 
 class Seen(NamedTuple):
@@ -23,6 +24,10 @@ class Seen(NamedTuple):
     session: int
     stopped: bool
     resident: int
+
+
+def is_in_a_worker() -> bool:
+    return not os.environ.get(MARK, OF_A_PROGRAM).endswith(OF_A_PROGRAM)
 
 
 def end(find: Callable[[], Collection[int]], grace: float = 0) -> None:

@@ -44,7 +44,7 @@ def value_of(name: str) -> tuple[Any, Path]:
     A job's own code reads none: its folder may be a node's.
     """
     here = Path(context.working_folder())
-    for folder in () if tree.MARK in os.environ else (here, *here.parents):
+    for folder in () if tree.is_in_a_worker() else (here, *here.parents):
         file = folder / "pyproject.toml"
         if _is_usable(file) and (table := _read(file, stamp(str(file)))):
             return getattr(table, name), file
