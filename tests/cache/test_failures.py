@@ -25,11 +25,12 @@ def sample(tmp_path):
     return file
 
 
-def failed(root, job=None, **fields):
+def failed(root, job=None, started_with=None, **fields):
     root.mkdir(exist_ok=True)
     job = job or Job(f"{stock.SAMPLES}:gemm")
     result = Result(**{"job": job, "gpu": "H100", "status": Status.FAILED, "error": "why", **fields})
-    repro.offer(Cache([root]), Packer(gpus.resolve("H100")).pack(job)[0], result)
+    env = started_with or dict(os.environ)
+    repro.offer(Cache([root]), env, Packer(gpus.resolve("H100"), None, env).pack(job)[0], result)
     return result
 
 
@@ -74,6 +75,20 @@ def test_it_keeps_the_programs_variables_and_no_credential(cache, monkeypatch):
     failed(cache).repro_command()
     (file,) = (cache / failures.FOLDER).iterdir()
     assert failures.read(file).call.environment.env["MAX_TOKENS"] == "64" and b"hush" not in file.read_bytes()
+
+
+def test_it_keeps_the_variables_as_they_were_when_the_job_was_submitted(cache, monkeypatch):
+    for name in ("AT_START", "UNSET"):
+        monkeypatch.setenv(name, "then")
+    started_with = dict(os.environ)
+    monkeypatch.delenv("UNSET")
+    result = failed(cache, started_with=started_with)
+    for name in ("AT_START", "UNSET", "LATER"):
+        monkeypatch.setenv(name, "now")
+    result.repro_command()
+    (saved,) = map(failures.read, (cache / failures.FOLDER).iterdir())
+    env = saved.call.environment.env
+    assert env["AT_START"] == "then" and not {"UNSET", "LATER"} & env.keys()
 
 
 @pytest.mark.parametrize("limit", ["MAX_FILES", "MAX_BYTES"])

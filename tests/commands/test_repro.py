@@ -24,16 +24,21 @@ def calls(name):
     return main
 
 def two():
+    if not os.environ.get("KEY_LAYOUT"):
+        return mended()
     tilelang.compile(calls("sqrtf"))
     tilelang.compile(calls("no_such_function"))
 
+def mended():
+    @T.prim_func
+    def main(x: T.Tensor((1,), "float32")):
+        with T.Kernel(1):
+            x[0] = 1.0
+    return tilelang.compile(main, target="c")
+
 def crashes():
     if os.environ.get("MENDED"):
-        @T.prim_func
-        def main(x: T.Tensor((1,), "float32")):
-            with T.Kernel(1):
-                x[0] = 1.0
-        return tilelang.compile(main, target="c")
+        return mended()
     if os.environ.get("HANG"):
         print("hanging", flush=True)
         while True:
@@ -49,7 +54,7 @@ def swept(tmp_path_factory):
     (folder / "s.toml").write_text('[[kernel]]\nname = "bad.py:two"\n[[kernel]]\nname = "bad.py:crashes"')
     (folder / "pyproject.toml").write_text('[tool.tlpool]\ngpus = "H100"\nremote = "remote"')
     words = ["warm", "s.toml", "-v", "--cache-dir", "cache", "--report", "r.xml", "--report", "r.json"]
-    done = commands.tlpool(*words, status=1, cwd=folder)
+    done = commands.tlpool(*words, status=1, cwd=folder, KEY_LAYOUT="rows")
     results = json.loads((folder / "r.json").read_text())["results"]
     return folder, done, [result["repro"] for result in results]
 
@@ -83,7 +88,7 @@ def test_the_log_tells_each_step(swept):
 
 
 def test_only_the_kernel_that_nvcc_refused_is_repeated_and_its_source_kept(swept, tmp_path):
-    with shell(f"{swept[2][0]} -o {tmp_path}") as repro:
+    with shell(f"{swept[2][0]} -o {tmp_path}", KEY_LAYOUT="rows") as repro:
         printed = repro.stdout.read()
     assert repro.returncode == 1 and "Traceback" in printed, printed
     assert 'identifier "no_such_function" is undefined' in printed
@@ -105,7 +110,14 @@ def test_it_says_so_if_stock_tilelang_builds_the_job(swept, tmp_path):
         printed = repro.stdout.read()
     (kept,) = tmp_path.glob("tlpool-*")
     assert repro.returncode == 0 and f"built 1 kernel, whose sources are in {kept}." in printed, printed
-    assert any(kept.glob("*/host_kernel.*"))
+    assert any(kept.glob("*/host_kernel.*")) and "the fault was tlpool's" in printed
+
+
+def test_another_kernel_is_not_taken_for_the_one_that_failed(swept, tmp_path):
+    with shell(swept[2][0], TMPDIR=tmp_path) as repro:
+        printed = " ".join(repro.stdout.read().split())
+    assert "since they may hold credentials: KEY_LAYOUT." in printed, printed
+    assert "no longer asks for the kernel that failed" in printed and "tlpool's" not in printed
 
 
 def test_the_sample_is_repeated_on_the_oldest_release(tmp_path):

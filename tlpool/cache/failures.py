@@ -34,6 +34,7 @@ class SavedFailure(msgspec.Struct, frozen=True):
     recorded: RecordedKernel | None = None
     key: str | None = None  # of the kernel that failed, if the job got so far
     config: str | None = None  # if it is one of an `@autotune` call
+    withheld: tuple[str, ...] = ()  # the variables that it had, and that may hold credentials
 
 
 def save(cache: Cache, failure: SavedFailure) -> Path | None:

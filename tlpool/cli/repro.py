@@ -9,6 +9,15 @@ from tlpool.cli import display, options
 from tlpool.cli.record import say
 from tlpool.wording import counted
 
+_SAME_JOB = (
+    "If you have changed nothing since, the fault was tlpool's, or a passing one such as a deadline or a "
+    "lack of memory."
+)
+_ANOTHER_KERNEL = (
+    "The job no longer asks for the kernel that failed, so its code, a variable that it reads or the "
+    "toolchain has changed."
+)
+
 
 def repro(
     file: Annotated[
@@ -47,14 +56,15 @@ def repro(
         built = repro.repeat(failure, kept, say)
     except (Exception, SystemExit) as error:
         display.complain("".join(traceback.format_exception(error)).rstrip())
-        sources = f"Its sources are in {kept}." if any(kept.glob("*/tir.txt")) else "It made no source."
-        say(f"it fails with stock TileLang too. {sources}")
+        if any(kept.glob("*/tir.txt")):
+            say(f"it fails with stock TileLang too. Its sources are in {kept}.")
+        else:  # the error may be the job's own, or the simulated GPU's
+            say("it fails again. It made no source.")
         if debug:
             import pdb
 
             pdb.post_mortem(error.__traceback__)
         raise typer.Exit(1) from None
-    say(
-        f"stock TileLang built {counted(built, 'kernel')}, whose sources are in {kept}. If you have changed "
-        "nothing since, the fault was tlpool's, or a passing one such as a deadline or a lack of memory."
-    )
+    is_same = failure.recorded or failure.key in (None, *built)
+    verdict = _SAME_JOB if is_same else _ANOTHER_KERNEL
+    say(f"stock TileLang built {counted(len(built), 'kernel')}, whose sources are in {kept}. {verdict}")

@@ -25,6 +25,11 @@ def require_repeatable(failure: SavedFailure) -> None:
         raise SetupError(f"The job holds code of Python {failure.python}, and this is Python {PYTHON}.")
     if (here := toolchain.version_of("tilelang")) != failure.tilelang and failure.tilelang:
         log.warning(f"The job failed with TileLang {failure.tilelang}, and this is TileLang {here}.")
+    if lacking := [name for name in failure.withheld if name not in os.environ]:
+        log.warning(
+            "The job had variables that were not saved, since they may hold credentials: "
+            f"{', '.join(lacking)}. Set them as they were, or it may do something else."
+        )
     toolchain.log()
 
 
@@ -38,8 +43,8 @@ def folder_for_sources(named: Path | None) -> Path:
     return named.absolute()
 
 
-def repeat(failure: SavedFailure, kept: Path, say: Callable[[str], None]) -> int:
-    """Returns how many kernels were built, and raises whatever the job or TileLang raises."""
+def repeat(failure: SavedFailure, kept: Path, say: Callable[[str], None]) -> list[str]:
+    """Returns the keys of the kernels that were built, and raises whatever the job or TileLang raises."""
     folder, lock = scratch.new_scratch()  # after a crash, the next worker clears it
     with lock, scratch.owning(folder):
         foreground = Foreground(failure, folder, kept, say)

@@ -108,7 +108,9 @@ class Executor:
                 if not isinstance(job, Job):
                     raise not_a_job(job)
                 call, code = packer.pack(job)
-                future = JobFuture(job, group.gpu.name, functools.partial(repro.offer, self.cache, call))
+                future = JobFuture(
+                    job, group.gpu.name, functools.partial(repro.offer, self.cache, self._env, call)
+                )
                 state = JobState(future, call, code, seconds, priority, submission)
                 if debug_log.is_on():
                     state.call = structs.replace(call, is_logged=True)

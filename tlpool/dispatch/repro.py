@@ -6,6 +6,7 @@ import os
 import shlex
 import shutil
 import sys
+from collections.abc import Mapping
 
 import psutil
 from msgspec import structs
@@ -24,12 +25,15 @@ from tlpool.wording import printable
 PYTHON = "{}.{}".format(*sys.version_info)
 
 
-def offer(cache: Cache, call: Call, result: Result) -> None:
-    """Give the result and its artifacts their `repro_command`, if they failed."""
+def offer(cache: Cache, started_with: Mapping[str, str], call: Call, result: Result) -> None:
+    """Give the result and its artifacts their `repro_command`, if they failed.
+
+    `started_with` is the workers' environment, which the call's variables are added to.
+    """
     recorded = result.job.kernel
     if isinstance(recorded, Recorded) and recorded.kernel.request.callbacks:
         return  # without the program's callback, it is another kernel
-    saver = functools.partial(functools.partial, _command, cache, call, result.job)
+    saver = functools.partial(functools.partial, _command, cache, started_with, call, result.job)
     bad = [each for each in result.artifacts if not each.ok]
     for each in bad:
         set_repro(each, saver(each.error, each.key, each.config))
@@ -39,38 +43,52 @@ def offer(cache: Cache, call: Call, result: Result) -> None:
 
 
 def _command(
-    cache: Cache, call: Call, job: Job, error: str | None, key: str | None, config: str | None
+    cache: Cache,
+    started_with: Mapping[str, str],
+    call: Call,
+    job: Job,
+    error: str | None,
+    key: str | None,
+    config: str | None,
 ) -> str | None:
     recorded = job.kernel.kernel if isinstance(job.kernel, Recorded) else None
     origin = structs.replace(call.origin, code=None)  # this machine has the files
+    needed, withheld = (call.environment, ()) if recorded else _needed(call, started_with)
     failure = failures.SavedFailure(
         credentials.hidden(
             f"{job} for {call.environment.profile.name}" + f", config {config}" * bool(config)
         ),
         credentials.hidden(headline(error)),
-        Call(call.environment if recorded else _needed(call), origin, call.parts, call.state),
+        Call(needed, origin, call.parts, call.state),
         PYTHON,
         _tilelang(),
         recorded,
         key,
         config,
+        withheld,
     )
     file = failures.save(cache, failure)
     return " ".join(map(_quoted, [*_tlpool(), "repro", str(file)])) if file else None
 
 
-def _needed(call: Call) -> JobEnvironment:
-    """With the variables that another shell may lack: those that this process has set, or the job names."""
+def _needed(call: Call, started_with: Mapping[str, str]) -> tuple[JobEnvironment, tuple[str, ...]]:
+    """With the variables that another shell may lack: those that this process has set, or the job names.
+
+    Also those of the job's that look like credentials, by name.
+    """
     given, origin = psutil.Process().environ(), call.origin
     first = os.path.basename(origin.file or ""), (origin.module or "").partition(".")[0]
     named = _named_in_files(origin.path, first) | user_files.mentions(call.parts[0])
     env = {
         name: value
-        for name, value in (environment.portable(os.environ) | call.environment.env).items()
+        for name, value in (environment.portable(started_with) | call.environment.env).items()
         if name in environment.FORWARDED or name in named or given.get(name) != value
     }
-    env.pop(environment.CACHE_DIR, None)
-    return structs.replace(call.environment, env=credentials.left_out(env))
+    for name in (environment.CACHE_DIR, *call.environment.unset):
+        env.pop(name, None)
+    kept = credentials.left_out(env)
+    withheld = (env.keys() - kept.keys()) & {*named, *environment.FORWARDED}
+    return structs.replace(call.environment, env=kept), tuple(sorted(withheld))
 
 
 @functools.lru_cache(16)

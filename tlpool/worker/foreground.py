@@ -34,7 +34,7 @@ class Foreground:
         self._failure, self._scratch, self._kept, self._say = failure, scratch, kept, say
         self._building: Path | None = None  # where the sources of the kernel in hand go
         self._names: dict[str, str] = {}  # of their copies there
-        self.built = 0
+        self.built: list[str] = []  # their keys
 
     def start(self) -> None:
         """Import TileLang as a worker does."""
@@ -117,7 +117,7 @@ class Foreground:
                 stem = name.partition(".")[0]
                 if stem in ("device_kernel", "host_kernel") and not self._has_copied(stem):
                     (folder / name).write_bytes(data)
-        self.built += 1
+        self.built.append(request.key)
 
     def _has_copied(self, stem: str) -> bool:
         return any(name.startswith(stem) for name in self._names.values())
