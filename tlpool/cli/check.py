@@ -103,13 +103,15 @@ def _check_command(command: Sequence[str], gpu: Sequence[str], cache_dir: str | 
 
 
 def _json(counts: dict[str, int], results: Sequence["Checked"]) -> str:
+    from tlpool.core.credentials import hidden
+
     rows = [
         {
             "kernel": r.label,
             "gpu": r.gpu,
             "key": r.key,
             "status": r.finding.status,
-            "reasons": r.finding.reasons,
+            "reasons": [*map(hidden, r.finding.reasons)],
         }
         for r in results
     ]
@@ -117,10 +119,11 @@ def _json(counts: dict[str, int], results: Sequence["Checked"]) -> str:
 
 
 def _junit(results: Sequence["Checked"], seconds: float) -> str:
+    from tlpool.core.credentials import hidden
     from tlpool.reports import junit
 
     def case(each: "Checked") -> junit.JUnitCase:
-        status, reasons = each.finding.status, "\n".join(each.finding.reasons)
+        status, reasons = each.finding.status, "\n".join(map(hidden, each.finding.reasons))
         if status == "hit":
             return junit.JUnitCase(f"check.{each.gpu}", each.label)
         return junit.JUnitCase(

@@ -13,7 +13,7 @@ import msgspec
 
 from tlpool.errors import SetupError, errors_named
 from tlpool.process.coverage import Rehearsed
-from tlpool.reports import html, junit
+from tlpool.reports import html, junit, redaction
 from tlpool.results import Artifact, Repeatable, Report, Result, Trial, Tuned
 
 FORMAT_VERSION = 1
@@ -34,7 +34,8 @@ def check_writable(what: str, path: Path) -> None:
 
 
 def write(report: Report, path: Path, rehearsed: Sequence[Rehearsed] = ()) -> None:
-    text = _FORMATS[path.suffix.lower()](report, rehearsed)
+    render = _FORMATS[path.suffix.lower()]
+    text = render(redaction.of_report(report), [*map(redaction.of_rehearsal, rehearsed)])
     with errors_named(path):
         path.write_text(text, encoding="utf-8", errors="backslashreplace")
 
