@@ -8,6 +8,7 @@ import pytest
 
 from tests.support import caches, commands, stock
 from tlpool import Pool, SetupError
+from tlpool.cache.remote import settings
 from tlpool.cli import tune
 from tlpool.core import gpus
 from tlpool.intercept import enabling, recorder
@@ -188,6 +189,12 @@ def test_enable_hands_over_the_cache_and_never_the_gpus(write, tmp_path, monkeyp
     write("")
     monkeypatch.setenv("RAY_ADDRESS", "the-programs-own:1")
     assert enabling.checked(None, None, None, "build").address is None
+
+
+def test_read_only_holds_for_a_remote_that_the_program_names(write, tmp_path):
+    write("remote_read_only = true")
+    enabling.checked(None, None, None, "build")
+    assert settings.current(tmp_path / "its own").read_only
 
 
 @pytest.mark.parametrize(

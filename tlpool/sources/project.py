@@ -133,7 +133,8 @@ def hand_over_cache() -> None:
 def hand_over_remote(url: str | None = None, read_only: bool = False) -> None:
     """Likewise for tlpool's part in the program's processes, wherever they work."""
     found = remote(url, read_only)
-    if read_only or (found and remote_read_only().value):
+    in_file = project_file.value_of("remote_read_only")[0]  # it holds for a remote that the program names too
+    if read_only or ((found or in_file) and remote_read_only().value):
         os.environ[settings.READ_ONLY] = "1"
     if found or url is not None:
         os.environ[settings.URL] = found.url if found else ""
