@@ -109,7 +109,13 @@ def test_each_module_has_its_own_kernel_and_only_what_that_reaches(kernels):
 
 @pytest.mark.parametrize(
     "extra",
-    [".alias a, b;\n", ".global .b8 unused[1];\n", ".visible .entry other()\n{\n}\n", ".func f()\n{\n"],
+    [
+        ".alias a, b;\n",
+        ".global .b8 unused[1];\n",
+        ".visible .entry other()\n{\n}\n",
+        ".func f()\n{\n",
+        ".section .debug_str\n{\n$L__info_string0:\n.b8 1,0 .loc 1 2 3\n}\n",
+    ],
 )
 def test_ptx_that_is_not_understood_is_not_cut(extra):
     with pytest.raises(ptx.Unsplittable):

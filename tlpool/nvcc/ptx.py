@@ -17,7 +17,8 @@ _FUNCTION = re.compile(rf"(?:\.\w+\s+)*?\.(entry|func)\s*(?:\([^)]*\)\s*)?({_NAM
 _VARIABLE = re.compile(
     rf"(?>(?:\.\w+\s+)*?\.(global|const|shared)\s)[^=;]*?(?<![\w$])({_NAME}+)\s*+(?:\[\d*\]\s*)*+[=;]"
 )
-_DEBUG_STRING = re.compile(r"(\$L__info_string\d+):\n(?:\.b8 [^\n]*\n)*")
+_DEBUG_STRING = re.compile(r"(\$L__info_string\d+):\n(?:\.b8 [\d, ]*+(?://[^\n]*)?\n)*")
+_EMPTY_STRINGS = re.compile(rf"\.section\s+\.debug_str\s*{{{_GAP.pattern}}}")
 _FILE_USE = re.compile(r"(\.loc\s+|, inlined_at )(\d+)")
 _HEADER_CONSTANT = re.compile(r"\.global \.align 1 \.b8 _ZN\d+_INTERNAL_\w+\[1\];")
 _TAGGED = re.compile(r"__tlp\d+_")
@@ -84,6 +85,8 @@ def _parse(ptx: str, position: int) -> tuple[list[_Declaration], dict[str, str],
             files[file[1]] = file[2]
         elif re.match(r"\.section\s+\.debug_str\b", text):
             strings = {string[1]: string[0] for string in _DEBUG_STRING.finditer(text)}
+            if not _EMPTY_STRINGS.fullmatch(_DEBUG_STRING.sub("", text)):
+                raise Unsplittable("unknown statement among the debug strings")
         elif named := _FUNCTION.match(text) or _VARIABLE.match(text):
             items.append(_Declaration(named[1], named[2], text))
         else:
