@@ -12,6 +12,7 @@ from bench.fuzz.parser import ACCEPTED, refusal
 from tlpool.nvcc import merge, ptx
 
 _DOCUMENTED = {
+    "not text": "it is not text",
     "no header": "no header",
     "a kernel is missing": "a kernel is missing",
     "a kernel too many": "a header defines a kernel",
@@ -81,8 +82,9 @@ class Batches:
         return "".join(lines).encode()
 
     def feed(self, data: bytes) -> str:
+        (file := Path("batch.ptx")).write_bytes(data)
         try:
-            modules = ptx.split(data.decode(errors="replace"), self._units)
+            modules = ptx.split(ptx.read(file), self._units)
         except ptx.Unsplittable as error:
             return refusal(error, _DOCUMENTED)
         for unit, module in zip(self._units, modules, strict=True):

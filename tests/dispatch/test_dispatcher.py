@@ -86,6 +86,15 @@ def test_a_slow_lookup_holds_up_no_other_job(script):
     assert script.next(messages.Build)[1].request.key == FIRST.key
 
 
+def test_a_carried_header_whose_path_cannot_be_looked_at_here_is_no_error(script):
+    kernel, path = recording.read(caches.SAMPLES / "v2.tlrec")[0], f"/{'x' * 300}/a.h"
+    request = replace(kernel.request, compile_flags=[f"-include {path}"])
+    recorded = recording.Recorded(caches.RECORDING, replace(kernel, request=request, headers={path: b""}))
+    script.emit(WorkerOffer("a", "a", frozenset(["H100"]), 2))
+    list(script.executor.submit([JobGroup([Job(recorded)], kernel.gpu)]))
+    assert path in script.next(messages.Build)[1].request.context.headers
+
+
 def test_a_job_whose_worker_is_lost_during_its_lookup_runs_again(script):
     began, go_on = script.stall(FIRST)
     script.job(FIRST)

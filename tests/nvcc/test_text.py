@@ -122,6 +122,12 @@ def test_ptx_that_is_not_understood_is_not_cut(extra):
         ptx.split(f"{HEADER}.visible .entry {merge.tag(0)}k()\n{{\n}}\n{extra}", [merge.parse(source())])
 
 
+def test_a_file_that_is_not_text_is_not_cut(tmp_path):
+    (tmp_path / "batch.ptx").write_bytes(HEADER.encode() + b"\xff")
+    with pytest.raises(ptx.Unsplittable, match="not text"):
+        ptx.read(tmp_path / "batch.ptx")
+
+
 def test_code_in_the_header_is_not_copied_to_each_module():
     with pytest.raises(ptx.Unsplittable, match="no header"):
         ptx.split(f".global .b8 a[1];\n{HEADER}.entry {merge.tag(0)}k()\n{{\n}}\n", [merge.parse(source())])

@@ -93,7 +93,8 @@ class CacheAccess:
             warnings.append(_OTHER_TOOLCHAIN.format(recorded.source))
         if objection := state.submission.destination.objection(recorded.kernel.cache_dir):
             warnings.append(objection)  # only a warning, since that may be another machine's folder
-        carried = {path: digest for path, digest in here.headers.items() if not Path(cwd, path).is_file()}
+        # `Path.is_file` raises for a name that is too long, or a folder that may not be entered.
+        carried = {path: sha for path, sha in here.headers.items() if not os.path.isfile(Path(cwd, path))}
         conflict = state.submission.carried_conflict(request.key, carried)
         return KernelRequest(replace(request, context=here), conflict)
 

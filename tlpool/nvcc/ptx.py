@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from tlpool.nvcc import merge
 
@@ -39,6 +40,13 @@ class _Declaration:
         # The optimizer shapes a function by all its callers, and moves a shared variable into a
         # kernel only if no other uses it.
         return self.kind in ("func", "shared") and not self.text.startswith(".extern")
+
+
+def read(file: Path) -> str:
+    try:
+        return file.read_text(encoding="utf-8")
+    except UnicodeDecodeError:
+        raise Unsplittable("it is not text") from None
 
 
 def split(ptx: str, units: Sequence[merge.Unit]) -> list[str | None]:

@@ -259,9 +259,7 @@ class Batches:
         start = time.time()
         try:
             succeeded, printed = await self._to_ptx(members, folder, budget)
-            modules = (
-                ptx.split((folder / primed.PTX).read_text(encoding="utf-8"), units) if succeeded else None
-            )
+            modules = ptx.split(ptx.read(folder / primed.PTX), units) if succeeded else None
         finally:
             shutil.rmtree(folder, ignore_errors=True)
             span = Span("nvcc", members[0].meter.node, core, start, time.time())
