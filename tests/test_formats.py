@@ -19,6 +19,7 @@ import tlpool
 from tests.support import caches, commands
 from tlpool import Artifact, Report, Result, SetupError, Status, Tensor, Trial, Tuned
 from tlpool.cache import failures, inspection, notes
+from tlpool.cache.admin import inventory, related
 from tlpool.cache.remote import names, objects
 from tlpool.cache.store import Cache
 from tlpool.core import build_context, gpus, recording
@@ -171,7 +172,7 @@ FORMATS = {
     ),
     "build context": Format("core/build_context.py", 1, [SAMPLES / "tlpool-context.json"], a_context),
     "winner's mark": Format(
-        "tune/winner.py cache/inspection.py", 1, [TUNING / "tlpool.json"], decoded_as(inspection.WinnerMark)
+        "cache/inspection.py", 1, [TUNING / "tlpool.json"], decoded_as(inspection.WinnerMark)
     ),
     "saved failure": Format("cache/failures.py", 1, [SAMPLES / "v1.tlfail"], a_saved_failure),
     "counts": Format("server/counts.py", 1, [SAMPLES / "counts-v1.json"], decoded_as(counts.Counts)),
@@ -251,6 +252,14 @@ def test_a_tuning_result_with_a_newer_mark_is_not_replaced(mark, cache):
     assert "format 9 needs a newer tlpool" in winner.publish(Cache([cache]), tuned, "NVIDIA H100", "k")
     assert "format 9 needs a newer tlpool" in caches.run(cache, "ls")
     assert caches.contents(cache) == before
+
+
+def test_newer_trials_searches_and_marks_are_neither_damaged_nor_called_unused(cache):
+    tuned, name = caches.tuned("a"), f"{caches.key('a')}.json"
+    later = [Entry(f"tlpool/{kind}-v9/{name}", {name: b"[]"}) for kind in ("trials", "searches")]
+    caches.fill(cache, [*later, Entry(tuned.path, tuned.files | {"tlpool.json": b'{"version": 9}'})])
+    assert "1 saved trial, 1 search log: all whole" in caches.run(cache, "verify", "--repair")
+    assert not related.split(Cache([cache]), inventory.scan(Cache([cache])).items, {caches.key("b")}).others
 
 
 def test_a_newer_releases_notes_and_counts_are_left_to_it(cache, monkeypatch):

@@ -15,8 +15,6 @@ from tlpool.cache.store import Cache, CacheError
 from tlpool.core.measurement import Exported
 from tlpool.core.messages import Entry
 
-FORMAT_VERSION = 1
-
 
 @dataclass(frozen=True)
 class Claim:
@@ -61,7 +59,7 @@ def publish(cache: Cache, entry: Entry, model: str, key: str, claim: Claim | Non
     current = next((root / entry.path for root in cache.roots if os.path.isdir(root / entry.path)), None)
     theirs = claim.settled.get(entry.path) or (_mark_in(current) if current else None)
     mark = ours = inspection.WinnerMark(
-        FORMAT_VERSION,
+        inspection.MARK_VERSION,
         model,
         key,
         claim.job.encode(errors="backslashreplace").decode(),

@@ -178,7 +178,8 @@ def damage(kind: ItemKind, entry: Entry) -> str | None:
     key = entry.path.rpartition("/")[2]
     data = entry.files[key] if entry.files.keys() == {key} else b""
     if kind in OF_TUNING:
-        return "it cannot be understood" if kernels_named(kind, data) is None else None
+        is_whole = bool(data) if is_newer(entry.path) else kernels_named(kind, data) is not None
+        return None if is_whole else "it cannot be understood"
     if (note := notes.decode(data)) is None:
         return "it cannot be understood"
     request = note.request
@@ -190,6 +191,11 @@ def damage(kind: ItemKind, entry: Entry) -> str | None:
     ):
         return "it is about another entry"
     return None
+
+
+def is_newer(path: str) -> bool:
+    """Of a saved trial or a search log: whether its folder is of a format that only a later tlpool reads."""
+    return not path.split("/")[1].endswith("-v1")
 
 
 def kernels_named(kind: ItemKind, data: bytes) -> set[str] | None:

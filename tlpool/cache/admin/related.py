@@ -41,10 +41,14 @@ def split(cache: Cache, items: Sequence[Item], keys: Set[str]) -> Split:
         if item.kind is ItemKind.BINARY:
             ours = not binaries.isdisjoint(inspection.device_binaries(entry))
         elif item.kind in inventory.OF_TUNING:
+            if inventory.is_newer(item.path):
+                continue
             ours = not keys.isdisjoint(
                 inventory.kernels_named(item.kind, entry.files.get(item.key, b"")) or ()
             )
         elif mark := inspection.tuned_by_tlpool(entry):
+            if mark.version > inspection.MARK_VERSION:
+                continue
             ours = mark.key in keys
         elif not (ours := _source(entry) in our_sources) and _source(entry) not in other_sources:
             continue

@@ -64,7 +64,7 @@ def _unused(remote: RemoteStore, listed: Sequence[Stored], keys: Set[str]) -> li
     """A tuning result stays unless it names its winner, and that is not among the keys."""
     winners = {}
     for each, found in read_all(remote, [each for each in listed if each.name.kind is ItemKind.TUNED]):
-        if isinstance(found, Packed) and (mark := inspection.tuned_by_tlpool(found.entry)):
+        if isinstance(found, Packed) and (mark := inspection.tuned_by_tlpool(found.entry)) and mark.key:
             winners[each] = mark.key
     kernels = {each: each.name.key for each in listed if each.name.kind is ItemKind.KERNEL}
     unused = {each for each, key in (kernels | winners).items() if key not in keys}
