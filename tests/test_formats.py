@@ -129,6 +129,7 @@ def a_csv_report(sample, folder):
         for each in (sample, written_again(sample, folder))
     )
     assert len(old) > 2 and old == [row[: len(old[0])] for row in new]
+    assert [row[-1] for row in new[:2]] == ["version", str(FORMATS["CSV report"].version)]
 
 
 def a_check_report(sample, folder):
@@ -180,7 +181,7 @@ FORMATS = {
     "CSV report": Format("reports/files.py", 1, [OLD / "warm.csv", OLD / "tune.csv"], a_csv_report),
     "check's report": Format("cli/check.py", 1, [OLD / "check.json"], a_check_report),
     "GPU profile": Format("core/gpus.py", 1, [OLD / "card.toml"], a_profile),
-    "sweep file": Format("", 1, [OLD / "sweep.toml"], a_sweep),
+    "sweep file": Format("sources/sweep.py", 1, [OLD / "sweep.toml"], a_sweep),
     "shape table": Format("reports/shape_lookup.py", 1, [SAMPLES / "shape-table-v1.txt"], a_shape_table),
 }
 
@@ -225,6 +226,20 @@ def test_a_users_file_of_a_newer_format_is_refused_by_its_number(name, read, tmp
     with pytest.raises(SetupError, match=r"format 9 needs (a newer|another) tlpool"):
         read(file)
     assert caches.contents(tmp_path) == {file.name: data}
+
+
+def test_a_sweep_file_may_state_its_format_and_a_newer_one_is_refused_by_its_number(tmp_path):
+    def read(start):
+        (tmp_path / "sweep.toml").write_text(f"{start}\n{(OLD / 'sweep.toml').read_text()}")
+        return sweep.read(tmp_path / "sweep.toml").jobs()
+
+    assert read("version = 1") == read("")
+    for start, why in [
+        ("Version = 9\nlater = 1", "format 9 needs a newer"),
+        ('version = "1"', "Leave it out"),
+    ]:
+        with pytest.raises(SetupError, match=why):
+            read(start)
 
 
 def test_a_newer_object_or_layout_is_neither_replaced_nor_removed(tmp_path, cache):

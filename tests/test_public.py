@@ -76,7 +76,7 @@ FLAGS = {
     "doctor": "-g --gpu --cache-dir --address --placement",
 }
 SWEEP_KEYS = {
-    "": "gpus timeout trials budget seed kernel",
+    "": "gpus timeout trials budget seed kernel version",
     "[[kernel]]": "name args kwargs cases grid configs exclude factory reference inputs rtol atol out_idx "
     "pass_configs compile_flags execution_backend constraints hints trials",
     '[[kernel]]\nname = "k.py:f"\n[kernel.factory]': "args kwargs",
@@ -143,7 +143,7 @@ def test_report_fields(tmp_path):
     assert tuned["trials"][0].keys() == words(f"{TRIAL} repro")
     assert built["artifacts"][0]["params"] == [{"dtype": "float16", "shape": [1, "n"]}]
     columns = (tmp_path / "r.csv").read_text().splitlines()[0].split(",")
-    assert columns == f"job gpu {TRIAL} winner partial checked".split()
+    assert columns == f"job gpu {TRIAL} winner partial checked version".split()
 
 
 def test_the_fields_of_checks_report(tmp_path):

@@ -96,7 +96,7 @@ def _trial(trial: Trial) -> dict[str, Any]:
 def _csv(report: Report) -> str:
     """A row for each trial, or for a job that has none."""
     text = io.StringIO()
-    columns = ("job", "gpu", *_TRIAL_FIELDS, "winner", "partial", "checked")
+    columns = ("job", "gpu", *_TRIAL_FIELDS, "winner", "partial", "checked", "version")
     rows = csv.DictWriter(text, columns)
     rows.writeheader()
     for result in report.results:
@@ -112,7 +112,7 @@ def _csv(report: Report) -> str:
                 for rank, trial in enumerate(result.trials)
             ]
         for row in each:
-            cells = {"job": str(result.job), "gpu": result.gpu, **row}
+            cells = {"job": str(result.job), "gpu": result.gpu, **row, "version": FORMAT_VERSION}
             rows.writerow({name: _inert(cell) for name, cell in cells.items()})
     return text.getvalue()
 

@@ -19,6 +19,7 @@ from tlpool.sources import quantities
 from tlpool.sources.constraints import Constraint
 from tlpool.sources.sweep_kernel import SweepKernel, Table, review_exclusions
 
+FORMAT_VERSION = 1
 MAX_KEYWORDS = 50_000_000  # each job has a copy of its own
 
 
@@ -54,6 +55,7 @@ class _SweepTable(msgspec.Struct):
     budget: float | str | None = None
     seed: int = 0
     kernel: list[Table] = []
+    version: int = FORMAT_VERSION
 
 
 _Schema = TypeVar("_Schema", bound=msgspec.Struct)
@@ -101,6 +103,7 @@ def read(path: Path, sampled: Literal["never", "if it says so", "always"] = "nev
         raise SetupError(f"{path} is a GPU profile, and not a sweep file. Put -g before it.")
     where = f"{path}"
     try:
+        _check_version(document)
         top = _checked(document, _SweepTable)
         if not top.kernel:
             raise SetupError("no jobs: there is no [[kernel]] table.")
@@ -132,6 +135,15 @@ def read(path: Path, sampled: Literal["never", "if it says so", "always"] = "nev
     return Sweep(path, names, top.timeout, tuple(kernels), budget, top.seed)
 
 
+def _check_version(document: Table) -> None:
+    """Before the other keys, which a newer format may have added."""
+    version = next((value for key, value in document.items() if key.lower() == "version"), FORMAT_VERSION)
+    if type(version) is not int or version < 1:
+        raise SetupError(f"version is the number of the file's format, and not {version!r}. Leave it out.")
+    if version > FORMAT_VERSION:
+        raise SetupError(f"sweep format {version} needs a newer tlpool.")
+
+
 def _checked(table: Table, shape: type[_Schema]) -> _Schema:
     lowered = {key.lower(): value for key, value in table.items()}
     if len(lowered) < len(table):
@@ -139,7 +151,7 @@ def _checked(table: Table, shape: type[_Schema]) -> _Schema:
     for key in table:
         if key.lower() not in shape.__struct_fields__:
             hint = nearest(key.lower(), shape.__struct_fields__)
-            if key.lower() in _SweepTable.__struct_fields__:
+            if key.lower() in _SweepTable.__struct_fields__ and key.lower() != "version":
                 hint = " It belongs above the first [[kernel]]."
             elif not hint and issubclass(shape, _Arguments):
                 hint = " An argument of the kernel goes in `kwargs`."
