@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from tlpool import SetupError
 from tlpool.cache import entries
 from tlpool.cache.store import Cache, CacheError
 from tlpool.core import retry
@@ -178,3 +179,13 @@ def test_the_next_run_clears_what_a_killed_writer_staged_and_nothing_else(store)
     with store.staging() as ours:
         Cache([store.root]).open_for_writing()
         assert set(dead.parent.iterdir()) == {ours, elsewhere}
+
+
+def test_a_cache_that_can_be_neither_written_nor_searched_is_refused_by_name(tmp_path, monkeypatch):
+    def vanished(*_):
+        raise FileNotFoundError
+
+    (tmp_path / "tlpool").touch()
+    monkeypatch.setattr(type(tmp_path), "glob", vanished)
+    with pytest.raises(SetupError, match="cannot be written"):
+        Cache([tmp_path]).open()

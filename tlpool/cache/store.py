@@ -62,9 +62,7 @@ class Cache:
         try:
             self.open_for_writing()
         except SetupError as error:
-            if not any(
-                next(root.glob("*/*/kernels/*"), None) for root in self.roots if os.access(root, os.R_OK)
-            ):
+            if not any(map(_holds_kernels, self.roots)):
                 raise
             self.unwritable = str(error)
 
@@ -261,6 +259,12 @@ class Cache:
             self.retrying(move)
         except OSError as error:
             raise CacheError(f"The damaged cache entry {folder} cannot be moved: {error.strerror}.") from None
+
+
+def _holds_kernels(root: Path) -> bool:
+    with contextlib.suppress(OSError):  # a folder may go while it is searched
+        return any(root.glob("*/*/kernels/*"))
+    return False
 
 
 def _look(root: Path, path: str) -> Found | None:
