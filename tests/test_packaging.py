@@ -92,6 +92,12 @@ def test_two_users_with_no_home_to_write_share_a_cache_among_odd_paths(top, whee
     assert "2 built" in run(users[0], "warm", "sweep.toml", "-g", "H100", "--cache-dir", cache)
     run(users[1], "cache", "unpack", "v1.tlpack", "--cache-dir", cache)  # publishes as a build does
     assert len({entry.stat().st_uid for entry in cache.glob("*/*/kernels/*")}) == len(set(map(str, users)))
+    (folder / "pytest.ini").write_text("[pytest]\nfilterwarnings = error")
+    (folder / "test_it.py").write_text("from forms import lazy\ndef test(): lazy(1)")
+    tests = [venv / "bin/python", "-m", "pytest", "--basetemp", cache / "pytest", "test_it.py"]
+    tests += ["-p", "no:cacheprovider"]
+    said = run(users[0], "warm", "-g", "H100", "--cache-dir", cache, "--", *tests)
+    assert "1 of 1 test ran to the end" in said
     for user in users:
         assert "all whole" in run(user, "cache", "verify", "--cache-dir", cache)
     assert [*home.iterdir(), *scratch.iterdir()] == []

@@ -1,4 +1,7 @@
-"""Compile TileLang kernels ahead of time, for any GPU type, into TileLang's own cache."""
+"""Compile TileLang kernels ahead of time, for any GPU type, into TileLang's own cache.
+
+PYTEST_DONT_REWRITE: in a rehearsal this package is imported before pytest starts, and pytest would warn.
+"""
 
 import sys
 from importlib import import_module
