@@ -17,7 +17,7 @@ from tlpool.sources import sweep
     [
         ("warm k.py -g cpu", 'name = "k.py:my_kernel"'),
         ("tune k.py:softmax -g cpu", 'name = "k.py:softmax"'),
-        ("check sh k.py", "tlpool check -- sh k.py"),
+        ("check sh k.py", "after any flags: -- sh k.py"),
         ("record -o a.tlrec -- k.py", "`-- python k.py`"),
     ],
 )

@@ -150,9 +150,11 @@ def test_a_kernel_that_fails_to_build_decides_the_status(tmp_path):
     ("words", "status", "message"),
     [
         (["--", "true"], 2, "the program asked TileLang for no kernel"),
-        (["--", "false"], 3, "The command exited with status 1."),
+        (["--", "false"], 2, "The command exited with status 1."),
+        (["--", sys.executable, "absent.py"], 2, "the program failed before it asked for a kernel"),
+        (["app.py"], 2, "give `-- python app.py`"),
         (["--", "absent.py"], 2, "Write `-- python absent.py`"),
-        (["sh"], 2, "Put `--` before it: tlpool warm -- sh"),
+        (["sh"], 2, "Put `--` before it, after any flags: -- sh"),
         (["--", "absent.toml"], 2, "absent.toml"),
     ],
 )

@@ -155,7 +155,5 @@ def command_or_sources(context: Context, sources: list[Path] | None) -> list[str
         raise SetupError("Give either sweep files and recordings, or `--` and a command.")
     if sources and shutil.which(sources[0]) and not sources[0].exists():
         words = shlex.join(map(str, sources))
-        raise SetupError(
-            f"{sources[0]} is a command. Put `--` before it: tlpool {context.info_name} -- {words}"
-        )
+        raise SetupError(f"{sources[0]} is a command. Put `--` before it, after any flags: -- {words}")
     return command

@@ -63,6 +63,10 @@ def warm(
             "Nothing was built: the program asked TileLang for no kernel. Its processes must keep "
             "PYTHONPATH, and run Python without -E, -I or -S."
         )
+    if not results and not status and any(run.coverage.stops for run in runs):
+        # CI may accept a rehearsal that stopped early, but not a mistyped command.
+        display.complain("error: Nothing was built: the program failed before it asked for a kernel.")
+        status = 2
     return results, runs, status or int(not all_well(results)) or (0 if is_whole else _STOPPED_EARLY)
 
 

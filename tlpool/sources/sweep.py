@@ -95,7 +95,8 @@ def read(path: Path, sampled: Literal["never", "if it says so", "always"] = "nev
     if re.search(r"\.py(:[\w.]+)?$", path.name, re.I):
         name = str(path) if ":" in path.name else f"{path}:my_kernel"
         raise SetupError(
-            f"{path} is Python, and not a sweep file. Give a .toml file that names the kernel, such as:\n"
+            f"{path} is Python, and not a sweep file. To warm or check a program, give `-- python {path}`. "
+            "Otherwise give a .toml file that names the kernel, such as:\n"
             f'  [[kernel]]\n  name = "{name}"\n  args = [1024, 1024]'
         )
     document = read_toml(path)

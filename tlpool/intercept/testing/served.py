@@ -51,7 +51,12 @@ class ServedRun:
         self._held.enter_context(enabling.served(self._journal.session))
 
     def _rehearse(self, config: pytest.Config, live: Live) -> None:
-        gpu = live.gpu or gpus.default(environment.setting("TILELANG_DEFAULT_TARGET"))
+        try:
+            gpu = live.gpu or gpus.default(environment.setting("TILELANG_DEFAULT_TARGET"))
+        except SetupError:
+            if gpus.local_card():
+                raise
+            raise SetupError("No GPU is visible. Name the type to compile for with --tlpool-gpu.") from None
         same_path = [] if os.getcwd() in sys.path else ["-P"]  # as `pytest`, and not `python -m pytest`
         command = [sys.executable, *same_path, "-m", "pytest", *map(os.fspath, config.invocation_params.args)]
         silent = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
