@@ -172,7 +172,7 @@ class Result(Repeatable):
         job: The job.
         gpu: The name of the GPU type.
         status: That of its first kernel that was not built; otherwise `BUILT` if any was, else `CACHED`.
-            An `@autotune` call counts as well if any of its configs is.
+            An `@autotune` call succeeds if any of its configs is built.
         artifacts: The kernels that it asked for.
         error: Why it failed. The first line states the cause, and the rest says where.
         log: What the job and TileLang printed meanwhile.

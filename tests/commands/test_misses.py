@@ -112,7 +112,9 @@ def test_another_nvcc_is_named_by_check_and_by_a_builder(site, tmp_path):
 
 def test_another_tilelang_is_named_by_check_and_by_a_builder(site, tmp_path):
     checked = site.rows("check", "built.tlrec", version="0.1.12")[0]
-    assert checked["reasons"][1] == "TileLang version: 0.1.12 asked for, 0.1.16 in the cache"
+    assert [each.split(", so")[0] for each in checked["reasons"]] == [
+        "TileLang version: 0.1.12 here, 0.1.16 in the recording"
+    ]
     built = site.rows("warm", "built.tlrec", "--cache-dir", tmp_path, version="0.1.12")
     assert {row["status"] for row in built} == {"failed"}
     assert "TileLang version: 0.1.12 here, 0.1.16 where" in built[0]["error"]

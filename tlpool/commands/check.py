@@ -21,6 +21,11 @@ from tlpool.pool import Pool, executor_of, scratch_cache, uses_server
 from tlpool.results import Result, headline
 from tlpool.sources import project
 
+_OTHER_RELEASE = (
+    "TileLang version: {} here, {} in the recording, so the program has other keys here. "
+    "Install the recording's version, or record again with this one."
+)
+
 
 @dataclass(frozen=True)
 class Checked:
@@ -115,7 +120,10 @@ def _recorded(
         request = msgspec.structs.replace(request, context=context.recorded(each.kernel, variables))
         own = here.would_ask(request)
         finding = lookup.in_any_order(request) if own == request else lookup.without_key(own)
-        if own != request and finding.status == "miss":
+        recorded_with, installed = (each.entry.partition("/")[0] for each in (request, own))
+        if recorded_with != installed and finding.status == "miss":  # every other difference follows from it
+            finding = Finding("miss", (_OTHER_RELEASE.format(installed, recorded_with),))
+        elif own != request and finding.status == "miss":
             hint = (
                 "This machine's TileLang or nvcc is not the recording's, so the program has other keys here."
             )

@@ -54,7 +54,10 @@ def test_ls_names_each_kernel_with_a_note_or_without(cache):
     _, *rows, _, totals = (" ".join(line.split()) for line in run(cache, "ls").splitlines())
     size = sum(map(len, kernel("stock").files.values()))
     assert rows[0] == f"kstock sm_90a 0.1.16 {size} B 3 d {key('stock')[:12]}"
-    assert all(row.startswith("add(float32[8], float32[8]) H100 0.1.12") for row in rows[1:3])
+    assert {row.partition(" H100 0.1.12")[0] for row in rows[1:3]} == {
+        "add(float32[8], float32[8])",
+        "add(float32[8], float32[8]), second key",
+    }
     assert rows[3].startswith("tuned kstock NVIDIA H100") and len(rows) == 4
     everything = units.size(sum(len(data) for data, _ in tree(cache).values()))
     assert (

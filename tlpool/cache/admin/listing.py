@@ -21,9 +21,9 @@ class ListedItem(NamedTuple):
 def rows(cache: Cache, items: Sequence[Item]) -> Iterator[ListedItem]:
     noted = {}
     for note in notes.read_all(cache):
-        request = note.request
-        for key in (request.key, *request.aliases):  # an alias has no note of its own
-            noted[key] = noted_label(note)
+        kernel, gpu = noted[note.request.key] = noted_label(note)
+        for alias in note.request.aliases:  # one has no note of its own, unless it was also asked for
+            noted.setdefault(alias, (f"{kernel}, second key", gpu))
 
     def label_of(item: Item) -> tuple[str, str]:
         return noted[item.key] if item.kind is ItemKind.KERNEL and item.key in noted else _read_label(item)
