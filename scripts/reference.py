@@ -40,7 +40,10 @@ command says so when the work is done, and exits with 2 in place of 0."""
 API_INTRODUCTION = """# Python API
 
 These names, in the package `tlpool`, are the whole public interface. Its submodules are private.
-[Use tlpool from Python](python.md) shows how they fit together."""
+[Use tlpool from Python](python.md) shows how they fit together.
+
+In the types below, `Gpu` is a [GPU type's name](gpus.md) or the path of a profile file. `JobGroup` is for
+tlpool's own use."""
 API_ORDER = "Pool Job grid Tensor Report Result Artifact Status Tuned Trial enable record jit"
 
 
@@ -111,6 +114,7 @@ def _described(thing: Any, name: str) -> Iterator[str]:
         elif kind in ("parameters", "other parameters", "attributes"):
             heading = "Attribute" if kind == "attributes" else "Parameter"
             rows = [(f"`{it.name}`", _code(it.annotation), it.description) for it in value]
+            rows += _properties(thing) if kind == "attributes" else []
             yield _table((heading, "Type", "Meaning"), rows)
         elif kind in ("returns", "yields"):
             yield f"**{kind.title()}:** {' '.join(it.description for it in value)}"
@@ -118,6 +122,14 @@ def _described(thing: Any, name: str) -> Iterator[str]:
             yield from (f"**Raises {_code(it.annotation)}:** {it.description}" for it in value)
         else:
             raise ValueError(f"{name}: a docstring's section of the kind {kind!r} would be lost")
+
+
+def _properties(thing: Any) -> list[tuple[str, str, str]]:
+    return [
+        (f"`{name}`", _code(member.annotation), member.docstring.value)
+        for name, member in thing.all_members.items()
+        if "property" in member.labels and not name.startswith("_") and member.docstring
+    ]
 
 
 def _signature(thing: Any, name: str) -> str:
