@@ -22,7 +22,7 @@ hypothesis.settings.load_profile("seeded")
 
 
 # Longest first, and the quick files last, so that parallel test processes end together.
-LONGEST = """conformance same_machine_code cluster faults sweeps docs serving environment forms misses
+LONGEST = """conformance same_machine_code cluster faults sweeps docs tutorial serving environment forms misses
     campaign rehearse targets command commands unknown_release"""
 
 
