@@ -22,8 +22,8 @@ hypothesis.settings.load_profile("seeded")
 
 
 # Longest first, and the quick files last, so that parallel test processes end together.
-LONGEST = """conformance same_machine_code cluster faults sweeps docs tutorial serving environment forms misses
-    campaign rehearse targets command commands unknown_release"""
+LONGEST = """conformance same_machine_code cluster faults sweeps docs tutorial serving environment forms
+    misses campaign rehearse targets command commands unknown_release"""
 
 
 def pytest_collection_modifyitems(items):
