@@ -5,6 +5,7 @@ import hypothesis
 import pytest
 
 os.environ.pop("TLPOOL_TEST_RUN", None)  # each parallel test process has a mark of its own
+os.environ.pop("TLPOOL_LOG", None)  # a developer's would add to the output that tests compare
 os.environ.pop("TLPOOL_LOG", None)  # tests compare what is printed
 
 from tests.support import loopback, processes, s3  # noqa: F401  (loopback sets Ray's environment first)

@@ -4,12 +4,14 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import typer
 
 from tests.support import stock
 from tlpool import cli
 from tlpool.adapter.releases import known
+from tlpool.core import debug_log
 
 NEWEST = known.RELEASES[-1]  # the one in .venv itself
 OTHER_NVCC = Path(os.environ.get("OTHER_NVCC") or Path(sys.prefix, "other-nvcc"))
@@ -72,5 +74,6 @@ def parse(words):
     """The command that these words run. Raises if it would refuse its flags."""
     named = by_name()
     name = next(name for count in (2, 1, 0) if (name := " ".join(words[:count])) in named)
-    named[name].make_context("tlpool", words[len(name.split()) :])
+    with mock.patch.dict(os.environ), mock.patch.object(debug_log, "start"):  # -v acts as it is parsed
+        named[name].make_context("tlpool", words[len(name.split()) :])
     return name
