@@ -67,6 +67,8 @@ class Player:
         arguments = {"folder": str(folder), "mounts": self._mounts, **asdict(planned)}
         del arguments["number"]
         command = [*disks.UNSHARE * self._mounts, sys.executable, "-m", "bench.faults.play"]
+        if planned.area != "cluster":  # Ray lowers its workers' priority, and gives a node only 30 s to start
+            command = ["nice", "-n", "19", *command]
         with (folder / "log").open("a") as log:
             streams = {"stdin": subprocess.PIPE, "stdout": log, "stderr": log}
             process = subprocess.Popen(
