@@ -18,7 +18,7 @@ from tlpool.fleet.ray.cluster import START_SECONDS, is_client, is_open, selector
 from tlpool.process import framing, limits
 from tlpool.process.handle import WorkerGone
 
-_STOP_SECONDS = 2
+_STOP_SECONDS = 10  # a busy node needs more than 2 to end its worker and remove its scratch folder
 _POLL_SECONDS = 0.5
 # Without task events, since each message is a call and would fill the dashboard.
 _NODE_ACTOR = ray.remote(num_cpus=0, max_concurrency=4, enable_task_events=False)(NodeActor)
