@@ -120,9 +120,8 @@ def _recorded(
         request = msgspec.structs.replace(request, context=context.recorded(each.kernel, variables))
         own = here.would_ask(request)
         finding = lookup.in_any_order(request) if own == request else lookup.without_key(own)
-        recorded_with, installed = (each.entry.partition("/")[0] for each in (request, own))
-        if recorded_with != installed and finding.status == "miss":  # every other difference follows from it
-            finding = Finding("miss", (_OTHER_RELEASE.format(installed, recorded_with),))
+        if own.tilelang != request.tilelang and finding.status == "miss":  # the other differences follow
+            finding = Finding("miss", (_OTHER_RELEASE.format(own.tilelang, request.tilelang),))
         elif own != request and finding.status == "miss":
             hint = (
                 "This machine's TileLang or nvcc is not the recording's, so the program has other keys here."

@@ -33,7 +33,7 @@ def between(first: Request, second: Request, sides: Sides) -> list[str]:
         for part, ours, theirs in _parts(first, second)
     ]
     ours, theirs = _script(first), _script(second)
-    if ours == theirs or _version(first) != _version(second):  # each version prints TIR in its own way
+    if ours == theirs or first.tilelang != second.tilelang:  # each version prints TIR in its own way
         return found
     if moved := _moved(ours, theirs):
         return [*found, f"install path: {moved[0]} {sides.first}, {moved[1]} {sides.second}"]
@@ -66,7 +66,7 @@ class Neighbours:
 
 def _parts(first: Request, second: Request) -> Iterator[tuple[str, str, str]]:
     ours, theirs = _settings(first), _settings(second)
-    if _version(first) != _version(second):
+    if first.tilelang != second.tilelang:
         # Which other parts a key has, and how they are spelled, depends on the version.
         ours, theirs = (
             {part: side[part] for part in ("TileLang version", "target")} for side in (ours, theirs)
@@ -99,10 +99,6 @@ def _settings(request: Request) -> dict[str, str]:
 
 def _text(value: Any) -> str:
     return "unset" if value in (None, [None]) else json.dumps(value, default=repr, ensure_ascii=False)
-
-
-def _version(request: Request) -> str:
-    return request.entry.partition("/")[0]
 
 
 def _script(request: Request) -> str:

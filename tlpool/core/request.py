@@ -99,6 +99,11 @@ class Request(msgspec.Struct, frozen=True):
             tir = zlib.decompress(self.tir).decode().replace("\\/", "/")  # TVM's JSON escapes slashes
         return path in f"{tir}{self.compile_flags}{self.pass_configs}"
 
+    @property
+    def tilelang(self) -> str:
+        """The version whose cache it is for, as that names its folder."""
+        return self.entry.partition("/")[0]
+
     def flaw(self) -> str | None:
         """Of one that was read from a file or a socket: what it has that no real one does, as a predicate."""
         for key, entry in zip((self.key, *self.aliases), (self.entry, *self.alias_entries), strict=True):
