@@ -48,7 +48,9 @@ def columns(space: Space) -> list[str]:
 class Table:
     """One space's measurement. Its builds start at once, and wait their turn in the pool."""
 
-    def __init__(self, space: Space, file: Path, pool: tlpool.Pool, profile: gpus.Profile) -> None:
+    def __init__(
+        self, space: Space, file: Path, pool: tlpool.Pool, profile: gpus.Profile, priority: int
+    ) -> None:
         self.space, self.file, self.pool, self.profile = space, file, pool, profile
         self.job, self.configs = tlpool.Job(space.kernel, kwargs=space.arguments), space.configs()
         whole = file.read_text().rpartition("\n")[0].splitlines() if file.exists() else []
@@ -62,10 +64,10 @@ class Table:
             self.cases[column] = steps.open_case(executor_of(pool).packer(profile), spec)
         for index in random.Random(0).sample(range(len(self.configs)), len(self.configs)):
             if index not in self.rows:
-                self.futures.append(self.build(index))
+                self.futures.append(self.build(index, priority))
                 self.futures[-1].add_done_callback(lambda done, at=index: self.built.put((at, done)))
 
-    def build(self, index: int, priority: int = 0):
+    def build(self, index: int, priority: int):
         return self.pool.submit(Candidate.of(self.job, self.configs[index]), priority=priority)
 
     def measure(self, runner: GpuRunner, limits: dict, artifacts: dict, ends: float) -> None:
@@ -157,7 +159,10 @@ def measure(
     connection = local_gpus(profile)[0]
     with tlpool.Pool(profile, cache, workers=max(capacity.default_cores() - 1, 1), timeout=60) as pool:
         try:
-            tables = [Table(space, folder / f"{name}.csv", pool, profile) for name, space in spaces.items()]
+            tables = [
+                Table(space, folder / f"{name}.csv", pool, profile, -place)
+                for place, (name, space) in enumerate(spaces.items())
+            ]
             context = JobEnvironment(profile, environment.forwarded())
             runner = GpuRunner(
                 connection, context, lambda key: steps.load(executor_of(pool).cache, artifacts[key]), 60, 2

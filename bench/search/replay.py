@@ -159,6 +159,11 @@ def across_shapes(shapes: list[Surface], seeds: range) -> None:
     print("One shape after another:")
     for surface, tried in zip(shapes, zip(*runs, strict=True), strict=True):
         print(_row(surface.name, surface, tried))
+    first, *later = zip(*(map(Surface.trials_needed, shapes, run) for run in runs), strict=True)
+    later = [median(needed) for needed in later]
+    short = [median(each.gap(run[at][: each.trials // 3]) for run in runs) for at, each in enumerate(shapes)]
+    print(f"  The later shapes need {sum(later) / len(later) / median(first):.0%} of the first one's trials.")
+    print(f"  Medians after {shapes[0].trials // 3} trials: {', '.join(f'{gap:.1%}' for gap in short)}")
 
 
 def main() -> None:

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from bench.search import replay
 from tlpool import Artifact, Status, Trial
 from tlpool.results import TrialStatus
 from tlpool.sources.space import Space, text
@@ -63,6 +64,22 @@ def test_a_case_starts_from_the_nearest_earlier_one():
     for size in (16, 256):
         first = GuidedSearch(TILES, 0, [math.log2(size) * 3 + 1], earlier).ask(4)
         assert min(bowl(**config, best_bm=size) for config in first) <= 1.05
+
+
+def test_a_later_case_tries_the_nearest_winner_first_and_then_its_neighbours():
+    earlier = [GuidedSearch(TILES, 0, [4])]
+    winner = min(run(earlier[0], 72), key=lambda config: bowl(**config))
+    first, *others = GuidedSearch(TILES, 0, [5], earlier).ask(6)
+    assert first == winner
+    assert [sum(config[name] != winner[name] for name in winner) for config in others] == [1] * 5
+
+
+def test_on_latencies_measured_on_an_h100_it_comes_within_two_percent():
+    *_, smaller, larger = replay.surfaces("gemm")
+    earlier = []
+    assert smaller.gap(replay.guided(smaller, 0, earlier)) <= 0.02
+    assert larger.gap(replay.guided(larger, 0, earlier, trials=20)) <= 0.02
+    assert larger.gap(replay.at_random(larger, 0)[:20]) > 0.02
 
 
 def test_a_space_of_a_trillion_is_searched_without_being_listed():

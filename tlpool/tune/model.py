@@ -28,7 +28,9 @@ _PARAMETER_SCALE = 1.5  # a parameter spans 1, and so does a fact
 _FACT_SCALE = 2.0
 _SHAPE_SCALE = 4.0  # doublings
 _NOISE = 0.01  # as a share of the speeds' variance
-_PRIOR_SPREAD = 1.0
+_PRIOR_SPREAD = 2.0
+
+_MARGIN = 0.04  # a smaller gain counts for nothing, or a search spends its trials on ties
 
 _REFIT_GROWTH = 1.4
 _OWN_POINTS = 200
@@ -47,20 +49,28 @@ class Model:
         self._fitted_at = -1.0
 
     def choose(
-        self, evidence: Sequence[Evidence], pending: Sequence[Point], candidates: Sequence[Point], n: int
+        self,
+        evidence: Sequence[Evidence],
+        pending: Sequence[Point],
+        groups: Sequence[tuple[Sequence[Point], int]],
     ) -> list[Point]:
-        """The `n` most promising candidates. The first of `evidence` is the case's own."""
+        """From each group of candidates, so many of the most promising. The case's own evidence is first."""
         with _THREADS.limit(limits=1), warnings.catch_warnings():  # the other cores are building
             warnings.simplefilter("ignore")
-            return [candidates[at] for at in self._choose(evidence, pending, candidates, n)]
+            return self._choose(evidence, pending, groups)
 
     def _choose(
-        self, evidence: Sequence[Evidence], pending: Sequence[Point], candidates: Sequence[Point], n: int
-    ) -> list[int]:
+        self,
+        evidence: Sequence[Evidence],
+        pending: Sequence[Point],
+        groups: Sequence[tuple[Sequence[Point], int]],
+    ) -> list[Point]:
         points, distances, speeds = self._training_set(evidence)
         failed = [point for point, each in evidence[0].outcomes.items() if each.latency_ms is None]
         pending = [*failed[-_OWN_POINTS:], *pending]  # or the process would stay curious about them
-        plain = self._parameters([*points, *pending, *candidates])
+        groups = [(pending, len(pending)), *groups]
+        candidates = [point for group, _ in groups for point in group]
+        plain = self._parameters([*points, *candidates])
         chance, facts = self._foresee(evidence, plain)
         features = np.column_stack([plain, facts, np.zeros(len(plain))])
         known, unknown = features[: len(points)], features[len(points) :]
@@ -72,19 +82,22 @@ class Model:
         own = known[distances == 0]
         best = process.predict(own).max() if len(own) else mean.max()
         score = chance * _improvement(mean - best, deviation**2 - noise)
-        waiting = len(pending)
-        rows = np.r_[:waiting, waiting + np.argsort(-score[waiting:], kind="stable")[: _SHORTLIST + n]]
+        group_of = np.repeat(np.arange(len(groups)), [len(group) for group, _ in groups])
+        ranked = np.argsort(-score, kind="stable")
+        rows = np.concatenate(
+            [ranked[group_of[ranked] == at][: _SHORTLIST + n] for at, (_, n) in enumerate(groups)]
+        )
         mean, covariance = process.predict(unknown[rows], return_cov=True)
         covariance -= noise * np.eye(len(rows))
         taken: list[int] = []
         # Each config that is under way is taken to run as predicted, so that the next goes elsewhere.
-        while len(taken) < waiting + n:
+        for group in np.repeat(np.arange(len(groups)), [n for _, n in groups]):
             score = chance[rows] * _improvement(mean - best, covariance.diagonal())
-            score[taken] = -1
-            taken.append(at := len(taken) if len(taken) < waiting else int(score.argmax()))
+            score[taken] = score[group_of[rows] != group] = -1
+            taken.append(at := int(score.argmax()))
             covariance -= np.outer(covariance[at], covariance[at]) / (covariance[at, at] + noise + 1e-12)
             best = max(best, mean[at]) if chance[rows[at]] > 0.5 else best
-        return [int(rows[at]) - waiting for at in taken[waiting:]]
+        return [candidates[rows[at]] for at in taken[len(pending) :]]
 
     def _training_set(self, evidence: Sequence[Evidence]) -> tuple[list[Point], Array, Array]:
         """Speed is the share of its case's best, so that cases compare, and slow configs all look alike."""
@@ -123,7 +136,8 @@ class Model:
         """Length scales take most of the time, so they are fitted again only when the trials have grown."""
         if trials > self._fitted_at * _REFIT_GROWTH:
             scales = [_PARAMETER_SCALE] * parameters + [_FACT_SCALE] * len(FACTS) + [_SHAPE_SCALE]
-            prior = ConstantKernel(1.5) * Matern(scales, nu=2.5) + WhiteKernel(_NOISE, (1e-4, 1))
+            trends = ConstantKernel(0.3) * DotProduct(1, "fixed")  # which hold far from any trial
+            prior = ConstantKernel(1.5) * Matern(scales, nu=2.5) + trends + WhiteKernel(_NOISE, (1e-4, 1))
             some = _thinned(len(speeds), _FITTED_POINTS)
             process = GaussianProcessRegressor(
                 self._kernel or prior, optimizer=_most_likely(prior.theta), normalize_y=True, alpha=1e-8
@@ -174,7 +188,8 @@ def _most_likely(centre: Array) -> Callable[..., tuple[Array, float]]:
 
 
 def _improvement(lead: Array, variance: Array) -> Array:
-    """What a config is expected to gain over the best."""
+    """What a config is expected to gain over the best, beyond the margin."""
+    lead = lead - _MARGIN
     deviation = np.sqrt(np.maximum(variance, 1e-12))
     z = lead / deviation
     return lead * special.ndtr(z) + deviation * np.exp(-(z**2) / 2) / math.sqrt(2 * math.pi)

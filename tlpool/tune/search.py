@@ -21,6 +21,8 @@ _MOST_DRAWS = 300_000  # before a space whose constraints allow little counts as
 _LEADERS = 8
 _MIN_RESULTS = 3
 _EARLIER_CASES = 2
+_LOCAL_EVERY = 3  # every third config is a neighbour of the best
+_STEPS = 8  # a step along a longer axis skips values
 
 
 class Search(Protocol):
@@ -85,6 +87,9 @@ class GuidedSearch:
         while self._suggested and len(batch) < n:
             if (point := self._suggested.popleft()) not in self._asked:
                 batch.append(self._take(point))
+        if self._earlier and not self._outcomes and len(batch) < n:
+            winner = self._evidence_of(self._earlier[0]).ranked()[:1]
+            batch += [self._take(point) for point in winner if self._is_new(point)]
         return batch + [self._take(point) for point in self._choose(n - len(batch))]
 
     def tell(self, trial: Trial, artifact: Artifact | None = None) -> None:
@@ -118,7 +123,23 @@ class GuidedSearch:
 
             self._model = Model(self._space.axes, self._rng.getrandbits(31))
         pending = [point for point in self._asked if point not in self._outcomes]
-        return self._model.choose(evidence, pending, candidates, n)
+        neighbours = self._neighbours(evidence)
+        others = [point for point in candidates if point not in neighbours]
+        share = (len(self._asked) % _LOCAL_EVERY + n) // _LOCAL_EVERY if evidence[0].ranked() else n
+        local = max(min(share, len(neighbours)), n - len(others))
+        return self._model.choose(evidence, pending, [(neighbours, local), (others, n - local)])
+
+    def _neighbours(self, evidence: Sequence[Evidence]) -> list[Point]:
+        """One step from the best, which is the nearest case's at first. The model smooths such steps over."""
+        best = next(point for case in evidence for point in case.ranked())
+        failed = {point for case in evidence for point, each in case.outcomes.items() if not each.latency_ms}
+        steps = (
+            (*best[:at], place, *best[at + 1 :])
+            for at, size in enumerate(map(len, self._space.axes.values()))
+            for place in (best[at] + sign * max(size // _STEPS, 1) for sign in (-1, 1))
+            if 0 <= place < size
+        )
+        return [point for point in steps if point not in failed and self._is_new(point)]
 
     def _evidence_of(self, other: "GuidedSearch") -> Evidence:
         points = (self._space.point(texts(other._asked[point])) for point in other._outcomes)
