@@ -19,7 +19,7 @@ IS_REHEARSAL = "simulated_gpu.functions" in str(torch.overrides._get_current_fun
 @pytest.mark.parametrize("n", [1, 2, 3])
 def test_kernel(n, tmp_path):
     with open("runs", "a") as file:
-        print("rehearsal" if IS_REHEARSAL else "real", file=file)
+        print("rehearsal" if IS_REHEARSAL else "real", n, file=file)
     logging.warning("rehearsal " * 99 if IS_REHEARSAL else "real")
     (tmp_path / "result").write_text(plus_one(n).get_kernel_source())
     assert "__global__" in (tmp_path / "result").read_text()
@@ -29,9 +29,9 @@ def test_wrong():
 """
 
 
-def run(folder, *words, status=1, version=commands.NEWEST):
+def run(folder, *words, status=1, version=commands.NEWEST, suite=SUITE):
     shutil.copy(stock.ROOT / "tests" / "programs" / "rehearsed" / "kernels.py", folder)
-    (folder / "test_it.py").write_text(SUITE)
+    (folder / "test_it.py").write_text(suite)
     env = commands.environment(version, TILELANG_CACHE_DIR=folder / "cache")
     env.pop("PYTEST_XDIST_WORKER", None)
     command = [sys.executable, "-m", "pytest", *words]
@@ -45,16 +45,46 @@ def test_the_rehearsal_runs_first_and_the_verdicts_are_the_real_runs(server, tmp
     flags = ("--tlpool", "--tlpool-gpu=H100", "-n", processes, "--basetemp=tmp", "--junitxml=verdicts.xml")
     said = run(tmp_path, *flags, "--log-file=log", version=version)
     assert "1 failed, 3 passed" in said and "tlpool: rehearsed 4 of 4 tests to the end" in said
-    assert re.search(r"tlpool: .*3 built ahead.* 0 fallbacks|tlpool: .*0 fallbacks.*3 built ahead", said)
-    assert (tmp_path / "runs").read_text().split() == ["rehearsal"] * 3 + ["real"] * 3
+    assert " 0 fallbacks" in said and sum(map(int, re.findall(r"(\d+) built", said))) == 3
+    assert processes != "0" or "3 built ahead" in said  # else a real test may be the first to ask
+    runs = (tmp_path / "runs").read_text().splitlines()
+    assert len(runs) == 6 and all(runs.index(f"rehearsal {n}") < runs.index(f"real {n}") for n in "123")
+    assert processes != "0" or runs == sorted(runs, key=lambda run: run.startswith("real"))
     assert "rehearsal" not in (tmp_path / "log").read_text()
     assert "test_wrong" in (tmp_path / ".pytest_cache" / "v" / "cache" / "lastfailed").read_text()
     assert all("__global__" in file.read_text() for file in tmp_path.glob("tmp/**/result"))
 
 
+OVERLAPPING = """
+import os, pathlib, time
+
+IS_REAL = "PYTEST_XDIST_WORKER" in os.environ
+
+def test_quick():
+    pathlib.Path("real" if IS_REAL else "rehearsed").touch()
+    assert os.path.exists("rehearsed")
+
+def test_slow():
+    if not IS_REAL:
+        deadline = time.monotonic() + 8  # short of the plugin's patience
+        while not os.path.exists("real") and time.monotonic() < deadline:
+            time.sleep(0.05)
+        overlapped = os.path.exists("real")
+        time.sleep(0.5)
+        pathlib.Path("overlapped").write_text(str(overlapped))
+    assert os.path.exists("overlapped")
+"""
+
+
+@pytest.mark.parametrize(("flags", "overlaps"), [(["-n2"], True), (["-n2", "--dist=loadfile"], False)])
+def test_a_test_waits_only_for_its_own_rehearsal_if_any_may_run_together(server, tmp_path, flags, overlaps):
+    run(tmp_path, "--tlpool", "--tlpool-gpu=H100", *flags, status=0, suite=OVERLAPPING)
+    assert (tmp_path / "overlapped").read_text() == str(overlaps)
+
+
 def test_with_no_rehearsal_each_test_runs_once(server, tmp_path):
     said = run(tmp_path, "--tlpool", "--tlpool-gpu=H100", "--tlpool-no-rehearsal", "-k", "kernel", status=0)
-    assert "3 built" in said and (tmp_path / "runs").read_text().split() == ["real"] * 3
+    assert "3 built" in said and (tmp_path / "runs").read_text().split()[::2] == ["real"] * 3
 
 
 def test_a_bad_option_is_a_usage_error(server, tmp_path):

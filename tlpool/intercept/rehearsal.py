@@ -43,6 +43,7 @@ class Rehearsal:
                 self._output, gpu, folder, is_rehearsal=True, processes=processes or 0
             )
             self._journal = held.enter_context(session)
+            self.journal_file = Path(self._journal.session.journal)
             settings = {**env, **self._journal.session.environment(), tree.MARK: folder.name}
             self._program = launch.start(command, settings, system.die_with_parent, **streams)
             self._held = held.pop_all()

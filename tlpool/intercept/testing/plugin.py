@@ -67,5 +67,12 @@ def pytest_cmdline_main(config: pytest.Config) -> Generator[None, Any, None]:
     yield
 
 
+def pytest_configure(config: pytest.Config) -> None:
+    if link := getattr(config, "workerinput", {}).get("tlpool_rehearsal"):
+        from tlpool.intercept.testing.waiting import Waiting
+
+        config.pluginmanager.register(Waiting(link), "tlpool-waiting")
+
+
 def _is_simulated(config: pytest.Config) -> bool:
     return config.pluginmanager.has_plugin("tlpool.intercept.testing.simulated")

@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from collections.abc import Generator
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -18,6 +19,7 @@ from tlpool.core import gpus
 from tlpool.errors import SetupError, log
 from tlpool.intercept import enabling, recorder
 from tlpool.intercept.rehearsal import Rehearsal
+from tlpool.intercept.testing import waiting
 from tlpool.process.coverage import Rehearsed
 from tlpool.process.session import Live, Notice
 from tlpool.server.ahead import Ahead
@@ -41,6 +43,7 @@ class ServedRun:
         self._rehearsal: Rehearsal | None = None
         self._rehearsed: Rehearsed | None = None
         self._has_rehearsed = threading.Event()
+        self._link: Path | None = None
         enabling.start(live, (), None)
         if not options.tlpool_no_rehearsal:
             try:
@@ -77,15 +80,31 @@ class ServedRun:
         self._held.callback(self._has_rehearsed.wait)
         self._held.callback(rehearsal.stop)
 
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        if self._rehearsal and waiting.runs_any_tests_together(node.config):
+            if self._link is None:
+                self._link = self._rehearsal.journal_file.with_name("waiting")
+                with contextlib.suppress(OSError):  # on a full disk, nothing is rehearsed either
+                    self._link.symlink_to(self._rehearsal.journal_file)
+            node.workerinput["tlpool_rehearsal"] = str(self._link)
+
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtestloop(self) -> Generator[None, Any, Any]:
-        """A test should not run beside its own rehearsal, since both may use one file or port."""
+        if self._link:  # each test waits for its own rehearsal alone
+            threading.Thread(target=self._wait_for_rehearsal, name="tlpool-waiting", daemon=True).start()
+        else:
+            self._wait_for_rehearsal()
+        return (yield)
+
+    def _wait_for_rehearsal(self) -> None:
         began = time.monotonic()
         while self._rehearsal and not self._has_rehearsed.wait(0.1):
             patience = _QUIET_SECONDS if self._rehearsal.has_begun else _START_SECONDS
             if time.monotonic() > max(began, self._rehearsal.last_progress) + patience:
                 break
-        return (yield)
+        if self._link:
+            self._link.unlink(missing_ok=True)
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         self._journal.unread()

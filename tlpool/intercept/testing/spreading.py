@@ -130,4 +130,5 @@ def _report_crash(item: pytest.Item, status: int) -> None:
     progress.tell(
         "test", item.nodeid, "stopped", coverage.Site(cause, str(item.path), (item.location[1] or 0) + 1)
     )
+    progress.tell("test", item.nodeid, "ended")
     _show(item, [pytest.TestReport(item.nodeid, item.location, {}, "failed", cause, "call")])
