@@ -73,3 +73,10 @@ def test_in_the_server_a_kernel_that_is_waited_for_has_a_run_of_its_own_and_firs
     primes, runs = sweep(tmp_path, monkeypatch, 1, builds, priorities, lowering=False, is_resident=True)
     assert len(primes) == 1 and [member.meter.priority for member in runs[0]] == [1]
     assert sum(map(len, runs)) == 25 and 1 < max(map(len, runs)) < 8
+
+
+@pytest.mark.parametrize("kinds", [1, 6])
+def test_the_server_primes_for_a_lone_kernel_only_when_no_other_waits(tmp_path, monkeypatch, kinds):
+    builds = [DeviceBuild(("nvcc", "--cubin", f"-DKIND={number}"), SOURCE) for number in range(kinds)]
+    primes, _ = sweep(tmp_path, monkeypatch, 2, builds, lowering=False, is_resident=True)
+    assert len(primes) == 1

@@ -98,8 +98,10 @@ class Batches:
         key, units = members[0].key, [member.unit for member in members if not member.module.done()]
         # Priming costs a little more than one plain run, so a lone kernel must have had a forerunner.
         worth_it = len(units) > 1 or key in self._seen or self._cores.count >= PRIME_EARLY_CORES
+        # A server expects the kernel back after an edit, but keeps no other work waiting for that.
+        may_return = self._is_resident and not self._cores.contended()
         return (
-            (worth_it or self._is_resident)
+            (worth_it or may_return)
             and bool(units)
             and self._primed_pool.can_prime(key)
             and not self._primed_pool.find(key, units)
