@@ -2,7 +2,7 @@
 
 Cold cache, whole process, outputs checked on both sides. TileLang's tuner has every core, measures while it
 compiles and stops early on slow configs, which is its fastest mode in `bench.tuning`. It takes over ten
-minutes, so `--peer-seconds` can stop it: its best so far is then compared, and the lead is a lower bound.
+minutes, so `--lead` can stop it: its best so far is then compared, and the lead is a lower bound.
 """
 
 import argparse
@@ -103,14 +103,15 @@ def _process(cache: Path, space: str, *contender: str, timeout: float | None = N
     return None if is_stopped else ast.literal_eval(printed.splitlines()[-1]), seconds, printed
 
 
-def compare(folder: Path, name: str, seed: int, peer_seconds: float | None) -> None:
+def compare(folder: Path, name: str, seed: int, most_lead: float | None) -> None:
     configs = SPACES[name].configs()
     print(f"{name}: {len(configs):,} configs, {len(os.sched_getaffinity(0))} cores")
     ours, seconds, _ = _process(folder / "tlpool", name, "tlpool", str(seed))
     print(f"  tlpool    {seconds:6.1f} s: {ours}")
     others = {}
-    if peer_seconds != 0:
-        theirs, taken, printed = _process(folder / "tilelang", name, "tilelang", timeout=peer_seconds)
+    if most_lead != 0:
+        timeout = most_lead and most_lead * seconds
+        theirs, taken, printed = _process(folder / "tilelang", name, "tilelang", timeout=timeout)
         timed = sorted((float(ms), config) for ms, config in _TIMED.findall(printed))
         lead = f"{'' if theirs else 'stopped, so over '}{taken / seconds:.1f}x"
         if theirs := theirs or (timed and ast.literal_eval(timed[0][1])):
@@ -128,7 +129,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("space", nargs="?", choices=SPACES, default="gemm")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--peer-seconds", type=float, help="stop TileLang's tuner then; 0 leaves it out")
+    parser.add_argument("--lead", type=float, help="stop the peer at this multiple of the search's time")
     parser.add_argument("--contender", nargs="+", help=argparse.SUPPRESS)
     options = parser.parse_args()
     sys.stdout.reconfigure(line_buffering=True)
@@ -137,7 +138,7 @@ def main() -> None:
         print(f"\n{CONTENDERS[name](SPACES[options.space], *rest)!r}")
         return
     with tempfile.TemporaryDirectory() as folder:
-        compare(Path(folder), options.space, options.seed, options.peer_seconds)
+        compare(Path(folder), options.space, options.seed, options.lead)
 
 
 if __name__ == "__main__":
