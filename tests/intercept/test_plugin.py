@@ -82,6 +82,18 @@ def test_a_test_waits_only_for_its_own_rehearsal_if_any_may_run_together(server,
     assert (tmp_path / "overlapped").read_text() == str(overlaps)
 
 
+def test_a_rehearsal_may_clean_up_though_the_real_tests_end_first(server, tmp_path):
+    (tmp_path / "conftest.py").write_text(
+        "import pathlib, time\n"
+        "def pytest_unconfigure(config):\n"
+        "    if config.pluginmanager.has_plugin('tlpool.intercept.testing.simulated'):\n"
+        "        time.sleep(4)\n"
+        "        pathlib.Path('cleaned').touch()\n"
+    )
+    said = run(tmp_path, "--tlpool", "--tlpool-gpu=H100", "-n2", status=0, suite="def test(): pass")
+    assert "rehearsed 1 of 1 test to the end" in said and (tmp_path / "cleaned").exists()
+
+
 def test_with_no_rehearsal_each_test_runs_once(server, tmp_path):
     said = run(tmp_path, "--tlpool", "--tlpool-gpu=H100", "--tlpool-no-rehearsal", "-k", "kernel", status=0)
     assert "3 built" in said and (tmp_path / "runs").read_text().split()[::2] == ["real"] * 3

@@ -91,11 +91,15 @@ class ServedRun:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtestloop(self) -> Generator[None, Any, Any]:
-        if self._link:  # each test waits for its own rehearsal alone
-            threading.Thread(target=self._wait_for_rehearsal, name="tlpool-waiting", daemon=True).start()
-        else:
+        if not self._link:
             self._wait_for_rehearsal()
-        return (yield)
+            return (yield)
+        # Each test waits for its own rehearsal alone.
+        waiter = threading.Thread(target=self._wait_for_rehearsal, name="tlpool-waiting", daemon=True)
+        waiter.start()
+        result = yield  # raises after -x or Ctrl-C, which should not wait
+        waiter.join()  # or the rehearsal would be killed before its own clean-up, and go unreported
+        return result
 
     def _wait_for_rehearsal(self) -> None:
         began = time.monotonic()
