@@ -75,8 +75,9 @@ def test_in_the_server_a_kernel_that_is_waited_for_has_a_run_of_its_own_and_firs
     assert sum(map(len, runs)) == 25 and 1 < max(map(len, runs)) < 8
 
 
+@pytest.mark.parametrize("count", [1, 2])
 @pytest.mark.parametrize("kinds", [1, 6])
-def test_the_server_primes_for_a_lone_kernel_only_when_no_other_waits(tmp_path, monkeypatch, kinds):
+def test_the_server_primes_for_a_lone_kernel_only_when_no_other_waits(tmp_path, monkeypatch, count, kinds):
     builds = [DeviceBuild(("nvcc", "--cubin", f"-DKIND={number}"), SOURCE) for number in range(kinds)]
-    primes, _ = sweep(tmp_path, monkeypatch, 2, builds, lowering=False, is_resident=True)
-    assert len(primes) == 1
+    _, runs = sweep(tmp_path, monkeypatch, count, builds, lowering=False, is_resident=True)
+    assert [member.flags[-1] for run in runs for member in run] == [f"-DKIND={kinds - 1}"]

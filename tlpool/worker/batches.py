@@ -8,6 +8,7 @@ Costs are seconds of lowering, of which nvcc takes about NVCC_SHARE again.
 import asyncio
 import contextlib
 import shutil
+import sys
 import tempfile
 import time
 from collections import deque
@@ -99,13 +100,19 @@ class Batches:
         # Priming costs a little more than one plain run, so a lone kernel must have had a forerunner.
         worth_it = len(units) > 1 or key in self._seen or self._cores.count >= PRIME_EARLY_CORES
         # A server expects the kernel back after an edit, but keeps no other work waiting for that.
-        may_return = self._is_resident and not self._cores.contended()
+        may_return = self._is_resident and not self._has_other_work()
         return (
             (worth_it or may_return)
             and bool(units)
             and self._primed_pool.can_prime(key)
             and not self._primed_pool.find(key, units)
         )
+
+    def _has_other_work(self) -> bool:
+        """Asked while holding a core. The groups that are left have not claimed theirs yet."""
+        if self._cores.count == 1:  # which that alone makes contended
+            return bool(self._groups) or self._cores.front_waits(-sys.maxsize, self._rank)
+        return bool(self._groups) or self._cores.contended()
 
     def _primes_early(self, members: list[_BatchMember]) -> bool:
         """While the group still grows, so that its batch need not wait for the headers."""
