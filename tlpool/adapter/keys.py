@@ -17,7 +17,7 @@ import tilelang
 from tilelang import tvm
 
 from tlpool.adapter import callbacks, context, kernel_files, toolchain, upstream
-from tlpool.adapter.releases import versions
+from tlpool.adapter.releases import stored_tir, versions
 from tlpool.core.request import Request
 from tlpool.results import Param
 
@@ -133,7 +133,7 @@ def to_call(request: Request) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
 
     with _routing, upstream.patch("KernelCache.cached", route):
         call: tuple[Any, tuple[Any, ...], dict[str, Any]] = upstream.get("cache.cached")(
-            tvm.ir.load_json(zlib.decompress(request.tir).decode()),
+            stored_tir.load(zlib.decompress(request.tir).decode()),
             copy.copy(request.out_idx),
             *map(_Repr, request.extra_args),
             target=versions.target_from(request.target),

@@ -138,6 +138,18 @@ def test_a_recording_is_checked_and_built_and_its_program_then_hits(release):
     release.tlpool("check", "--", *PROGRAM, TILELANG_DEFAULT_TARGET='{"kind": "cuda", "arch": "sm_90a"}')
 
 
+def test_a_kernel_with_layouts_of_its_own_is_built_from_a_recording_as_stock_builds_it(release, tmp_path):
+    ours, theirs, program = tmp_path / "ours", tmp_path / "theirs", "import layouts; layouts.compile_all()"
+    release.tlpool("record", "-g", "H100", "-o", "layouts.tlrec", "--", sys.executable, "-c", program)
+    assert "5 built" in release.tlpool("warm", "layouts.tlrec", cache=ours).stdout
+    stock.build(theirs, program, env=release.env)
+    sources = list(theirs.glob("*/*/kernels/*/device_kernel.cu"))
+    assert len(sources) == 5
+    assert [(ours / file.relative_to(theirs)).read_text() for file in sources] == [
+        file.read_text() for file in sources
+    ]
+
+
 def test_the_cache_commands_keep_and_move_whole_entries(release, stocks, tmp_path):
     def files(root):
         return {path.relative_to(root): path.read_bytes() for path in root.glob("0*/**/*") if path.is_file()}
