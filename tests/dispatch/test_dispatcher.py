@@ -121,6 +121,19 @@ def test_a_key_whose_build_ends_during_a_lookup_is_looked_up(script):
     assert script.next(messages.Build)[1].request.key == SECOND.key
 
 
+def test_a_kernel_that_is_being_built_under_its_other_key_is_waited_for(script):
+    one, other = replace(FIRST, aliases=(SECOND.key,)), replace(SECOND, aliases=(FIRST.key,))
+    earlier = script.job(one)
+    _, build = script.next(messages.Build)
+    later = script.job(other)
+    script.next(messages.Cancel)  # of the child that would have lowered it
+    entry = replace(caches.kernel("a"), path=FIRST.entry)
+    script.emit(WorkerMessage("a", messages.Built(build.id, WELL, (entry,))))
+    script.elaborate(other)
+    assert (earlier.result(30).status, later.result(30).status) == ("built", "cached")
+    assert later.result().artifacts[0].path == script.cache.root / SECOND.entry
+
+
 @pytest.mark.parametrize("requests", [(FIRST,), (FIRST, SECOND)])
 def test_tir_goes_only_to_a_worker_that_lacks_it(script, requests):
     script.job(*requests)

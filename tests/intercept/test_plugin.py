@@ -45,8 +45,7 @@ def test_the_rehearsal_runs_first_and_the_verdicts_are_the_real_runs(server, tmp
     flags = ("--tlpool", "--tlpool-gpu=H100", "-n", processes, "--basetemp=tmp", "--junitxml=verdicts.xml")
     said = run(tmp_path, *flags, "--log-file=log", version=version)
     assert "1 failed, 3 passed" in said and "tlpool: rehearsed 4 of 4 tests to the end" in said
-    # The oldest release has two keys for a kernel, so one that is still being built may be built again.
-    assert " 0 fallbacks" in said and sum(map(int, re.findall(r"(\d+) built", said))) >= 3
+    assert " 0 fallbacks" in said and sum(map(int, re.findall(r"(\d+) built", said))) == 3
     assert processes != "0" or "3 built ahead" in said  # else a real test may be the first to ask
     runs = (tmp_path / "runs").read_text().splitlines()
     assert len(runs) == 6 and all(runs.index(f"rehearsal {n}") < runs.index(f"real {n}") for n in "123")

@@ -290,8 +290,9 @@ class Dispatcher:
 
     def _look_up(self, message: Elaborated, worker: WorkerOffer | None) -> None:
         state = self._jobs[message.id]
-        requests = [asked.request for asked in message.asked if asked.request]
-        keys = [request.key for request in ([state.recorded.kernel.request] if state.recorded else requests)]
+        made = [asked.request for asked in message.asked if asked.request]
+        requests = [state.recorded.kernel.request] if state.recorded else made
+        keys = [key for request in requests for key in (request.key, *request.aliases)]
         ends = [self._build_ends.setdefault(key, threading.Event()) for key in keys]
         building = {
             key for key in keys if self._scheduler.is_building(key) and self._builds[key].is_for(state)
@@ -321,13 +322,17 @@ class Dispatcher:
         if state.recorded:
             self._scheduler.submit(job, state.future.gpu, state.priority)
         requests = (asked.request for asked in found.asked if asked.request and not asked.error)
-        missing = {request.key: request for request in requests if request.key not in found.outcomes}
+        missing = {self._awaited_key(each): each for each in requests if each.key not in found.outcomes}
         for key in self._scheduler.elaborated(job, missing):
             self._builds[key] = _PendingBuild(state, missing[key], name)
         for key, request in missing.items():
             self._builds[key].timeout = max(self._builds[key].timeout, state.timeout)
             state.again |= request.context != self._builds[key].request.context
-            state.again |= not self._builds[key].is_for(state)
+            state.again |= key != request.key or not self._builds[key].is_for(state)
+
+    def _awaited_key(self, request: Request) -> str:
+        """A build under another of the kernel's keys leaves an entry for this one too."""
+        return next(filter(self._scheduler.is_building, (request.key, *request.aliases)), request.key)
 
     def _in_thread(
         self, threads: ThreadPoolExecutor, work: Callable[[], Any], then: Callable[[Any], None]

@@ -120,7 +120,7 @@ class JobState:
     priority: int
     submission: Submission
     on_trace: Callable[[str], None] | None = None  # takes the job's lines for the debug log
-    again: bool = False  # it waited for a build in another context, or into another cache
+    again: bool = False  # it waited for a build in another context, under another key, or into another cache
     failure: Outcome | None = None
     node: str | None = None
     log: str = ""
