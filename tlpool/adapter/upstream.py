@@ -64,7 +64,7 @@ TABLE = (
     Name(f"{_ADAPTER}.base:CachedTextSource", "text path"),
     Name("tilelang.engine.param:load_kernel_params", "text", first="0.1.15"),
     Name("tilelang.cache:cached", _TARGETED, _ALWAYS),
-    Name("tilelang.layout:Layout.__tvm_ffi_type_info__", last="0.1.15"),
+    Name("tilelang.layout:Layout.__tvm_ffi_type_info__"),
     # Settings and callbacks.
     Name("tilelang.env:EnvVar._forced_value", None, _ALWAYS),
     Name("tilelang.env:Environment.TILELANG_TMP_DIR", None, _OPTIONAL, last="0.1.13"),

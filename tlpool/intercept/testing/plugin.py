@@ -69,9 +69,9 @@ def pytest_cmdline_main(config: pytest.Config) -> Generator[None, Any, None]:
 
 def pytest_configure(config: pytest.Config) -> None:
     if link := getattr(config, "workerinput", {}).get("tlpool_rehearsal"):
-        from tlpool.intercept.testing.waiting import Waiting
+        from tlpool.intercept.testing.waiting import WaitingTests
 
-        config.pluginmanager.register(Waiting(link), "tlpool-waiting")
+        config.pluginmanager.register(WaitingTests(link), "tlpool-waiting")
 
 
 def _is_simulated(config: pytest.Config) -> bool:

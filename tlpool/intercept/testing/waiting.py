@@ -16,7 +16,7 @@ def runs_any_tests_together(config: pytest.Config) -> bool:
     return config.getoption("dist", "no") in ("load", "worksteal") and len(config.option.tx) > 1
 
 
-class Waiting:
+class WaitingTests:
     """The plugin in a process of pytest-xdist."""
 
     def __init__(self, link: str) -> None:
