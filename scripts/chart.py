@@ -10,7 +10,7 @@ FIGURES = [
     ("44 third-party kernels on 2 cores\ntlpool warm, against par_compile", "106.2", "37.0"),
     ("The wait for one edited GEMM\ntlpool run, with the server up", "3.07", "0.77"),
     ("@autotune with 72 configs on an H100\ntlpool run, with the server up", "64.0", "19.1"),
-    ("TileLang's example tests on an H100\npytest --tlpool", "482", "214"),
+    ("TileLang's example tests on an H100\npytest --tlpool", "289", "77.4"),
 ]
 
 
