@@ -20,6 +20,7 @@ from tlpool.pool import executor_of
 from tlpool.results import Status
 
 FIRST, SECOND, _ = (kernel.request for kernel in recording.read(caches.SAMPLES / "v1.tlrec"))
+ONE, OTHER = replace(FIRST, aliases=(SECOND.key,)), replace(SECOND, aliases=(FIRST.key,))  # one kernel
 WELL = Outcome(Status.BUILT)
 
 
@@ -122,14 +123,13 @@ def test_a_key_whose_build_ends_during_a_lookup_is_looked_up(script):
 
 
 def test_a_kernel_that_is_being_built_under_its_other_key_is_waited_for(script):
-    one, other = replace(FIRST, aliases=(SECOND.key,)), replace(SECOND, aliases=(FIRST.key,))
-    earlier = script.job(one)
+    earlier = script.job(ONE)
     _, build = script.next(messages.Build)
-    later = script.job(other)
+    later = script.job(OTHER)
     script.next(messages.Cancel)  # of the child that would have lowered it
     entry = replace(caches.kernel("a"), path=FIRST.entry)
     script.emit(WorkerMessage("a", messages.Built(build.id, WELL, (entry,))))
-    script.elaborate(other)
+    script.elaborate(OTHER)
     assert (earlier.result(30).status, later.result(30).status) == ("built", "cached")
     assert later.result().artifacts[0].path == script.cache.root / SECOND.entry
 
@@ -192,3 +192,47 @@ def test_a_build_that_a_worker_holds_is_promoted_for_a_more_urgent_job(script):
     worker, build = script.next(messages.Build)
     script.job(FIRST, priority=1)
     assert script.next(messages.Promote) == (worker, messages.Promote(build.id, 1))
+
+
+def deliver(script, build):
+    entry = replace(caches.kernel("a"), path=build.request.entry)
+    script.emit(WorkerMessage("a", messages.Built(build.id, WELL, (entry,))))
+
+
+def test_a_job_that_asks_under_both_keys_while_one_is_being_built_ends(script):
+    earlier = script.job(ONE)
+    _, build = script.next(messages.Build)
+    later = script.job(OTHER, ONE)
+    deliver(script, script.next(messages.Build)[1])
+    deliver(script, build)
+    assert earlier.result(30).ok and [each.ok for each in later.result(30).artifacts] == [True, True]
+
+
+def test_a_job_with_a_build_of_its_own_does_not_start_again_for_another_key(script):
+    """It would call that build cached and not upload it, and two whose builds fail could take turns."""
+    third = replace(FIRST, key="3" * 64, entry=FIRST.entry.replace(FIRST.key, "3" * 64))
+    script.job(ONE)
+    _, build = script.next(messages.Build)
+    later = script.job(third, OTHER)
+    for each in [script.next(messages.Build)[1] for _ in range(2)] + [build]:
+        deliver(script, each)
+    assert later.result(30).artifacts[0].status == "built"
+
+
+def test_a_build_that_leaves_no_entry_for_this_key_is_not_waited_for(script):
+    script.job(FIRST)
+    script.next(messages.Build)
+    script.job(OTHER)
+    assert script.next(messages.Build)[1].request.key == OTHER.key
+
+
+@pytest.mark.parametrize("status", [Status.FAILED, Status.TIMEOUT, Status.CRASHED])
+def test_a_job_builds_for_itself_when_the_build_under_its_other_key_ends_badly(script, status):
+    earlier = script.job(ONE)
+    _, build = script.next(messages.Build)
+    later = script.job(OTHER)
+    script.next(messages.Cancel)
+    script.emit(WorkerMessage("a", messages.Built(build.id, Outcome(status, "no"))))
+    script.elaborate(OTHER)
+    deliver(script, script.next(messages.Build)[1])
+    assert (earlier.result(30).status, later.result(30).status) == (status, "built")

@@ -322,7 +322,9 @@ class Dispatcher:
         if state.recorded:
             self._scheduler.submit(job, state.future.gpu, state.priority)
         requests = (asked.request for asked in found.asked if asked.request and not asked.error)
-        missing = {self._awaited_key(each): each for each in requests if each.key not in found.outcomes}
+        missing = {request.key: request for request in requests if request.key not in found.outcomes}
+        if len(missing) == 1:  # a job that starts again must have no build of its own to report or upload
+            missing = {self._awaited_key(request, state): request for request in missing.values()}
         for key in self._scheduler.elaborated(job, missing):
             self._builds[key] = _PendingBuild(state, missing[key], name)
         for key, request in missing.items():
@@ -330,9 +332,13 @@ class Dispatcher:
             state.again |= request.context != self._builds[key].request.context
             state.again |= key != request.key or not self._builds[key].is_for(state)
 
-    def _awaited_key(self, request: Request) -> str:
-        """A build under another of the kernel's keys leaves an entry for this one too."""
-        return next(filter(self._scheduler.is_building, (request.key, *request.aliases)), request.key)
+    def _awaited_key(self, request: Request, state: JobState) -> str:
+        """A build under another of the kernel's keys may leave an entry for this one too."""
+        if not self._scheduler.is_building(request.key):
+            for alias in filter(self._scheduler.is_building, request.aliases):
+                if self._builds[alias].is_for(state) and request.key in self._builds[alias].request.aliases:
+                    return alias
+        return request.key
 
     def _in_thread(
         self, threads: ThreadPoolExecutor, work: Callable[[], Any], then: Callable[[Any], None]
