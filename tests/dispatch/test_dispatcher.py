@@ -12,6 +12,7 @@ from tlpool import Job, Pool, Result
 from tlpool.cache.store import Cache
 from tlpool.core import gpus, messages, recording
 from tlpool.core.messages import Elaborated, KernelRequest, Outcome
+from tlpool.dispatch import remote_access
 from tlpool.dispatch.dispatcher import Dispatcher
 from tlpool.dispatch.executor import Executor, JobGroup
 from tlpool.dispatch.job_state import JobFuture
@@ -236,3 +237,12 @@ def test_a_job_builds_for_itself_when_the_build_under_its_other_key_ends_badly(s
     script.elaborate(OTHER)
     deliver(script, script.next(messages.Build)[1])
     assert (earlier.result(30).status, later.result(30).status) == (status, "built")
+
+
+@pytest.mark.parametrize("in_thread", [False, True])
+def test_a_bug_in_the_last_steps_of_a_job_fails_it(script, monkeypatch, in_thread):
+    monkeypatch.setattr(remote_access, "to_push", lambda _: ["an entry"] if in_thread else 1 / 0)
+    monkeypatch.setattr(remote_access, "push", lambda *_: 1 / 0)
+    job = script.job(FIRST)
+    deliver(script, script.next(messages.Build)[1])
+    assert isinstance(job.exception(30), ZeroDivisionError)

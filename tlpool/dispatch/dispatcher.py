@@ -71,6 +71,7 @@ class Dispatcher:
         self._scheduler = scheduler.Scheduler()
         self._ids = itertools.count()
         self._jobs: dict[int, JobState] = {}
+        self._unresolved: set[Future[Result]] = set()  # a job leaves `_jobs` before its uploads
         self._builds: dict[str, _PendingBuild] = {}
         self._workers: dict[str, _WorkerState] = {}
         # By key, while a lookup holds one: whether a build of that key has ended since.
@@ -129,6 +130,8 @@ class Dispatcher:
                 self.fleet.note_demand(self._scheduler.queued(), self._scheduler.load())
             except Exception as error:  # a bug here must not leave callers waiting for ever
                 log.exception("tlpool's dispatcher failed")
+                for future in list(self._unresolved):
+                    _fail(future, error)
                 for job in list(self._jobs):
                     self._abandon(job, error)
 
@@ -216,6 +219,8 @@ class Dispatcher:
 
     def _accept(self, job: int, state: JobState) -> None:
         self._jobs[job] = state
+        self._unresolved.add(state.future)
+        state.future.add_done_callback(self._unresolved.discard)
         if state.recorded:  # it needs no worker to elaborate it
             self._look_up(Elaborated(job, Outcome(Status.BUILT)), None)
         else:
@@ -231,8 +236,7 @@ class Dispatcher:
         return self._jobs.pop(job, None)
 
     def _abandon(self, job: int, error: Exception) -> None:
-        with contextlib.suppress(InvalidStateError):
-            self._jobs[job].future.set_exception(error)
+        _fail(self._jobs[job].future, error)
         with contextlib.suppress(KeyError):
             self._cancel(job)
 
@@ -387,3 +391,8 @@ class Dispatcher:
 def _resolve(future: JobFuture, result: Result) -> None:
     with contextlib.suppress(InvalidStateError):  # it was cancelled meanwhile
         future.set_result(result)
+
+
+def _fail(future: Future[Result], error: Exception) -> None:
+    with contextlib.suppress(InvalidStateError):
+        future.set_exception(error)
