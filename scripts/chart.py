@@ -5,10 +5,10 @@ from pathlib import Path
 CHART = Path(__file__).parents[1] / "docs" / "speed.svg"
 # What was timed, and the seconds without tlpool and with it, as that page writes them.
 FIGURES = [
-    ("192 kernels on 2 cores\ntlpool warm, against par_compile", "285.0", "50.5"),
+    ("192 kernels on 2 cores\ntlpool warm, against par_compile", "229.5", "35.6"),
     ("192 kernels on 16 cores\ntlpool warm, against par_compile", "51.4", "12.0"),
-    ("44 third-party kernels on 2 cores\ntlpool warm, against par_compile", "106.2", "37.0"),
-    ("The wait for one edited GEMM\ntlpool run, with the server up", "3.07", "0.77"),
+    ("44 third-party kernels on 2 cores\ntlpool warm, against par_compile", "186.3", "59.7"),
+    ("The wait for one edited GEMM\ntlpool run, with the server up", "2.55", "0.81"),
     ("@autotune with 72 configs on an H100\ntlpool run, with the server up", "64.0", "19.1"),
     ("TileLang's example tests on an H100\npytest --tlpool", "289", "77.4"),
 ]
