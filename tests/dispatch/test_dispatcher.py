@@ -58,6 +58,10 @@ class Script:
         worker, command = self.next(messages.Elaborate)
         self.emit(WorkerMessage(worker, Elaborated(command.id, WELL, tuple(map(KernelRequest, requests)))))
 
+    def deliver(self, build):
+        entry = replace(caches.kernel("a"), path=build.request.entry)
+        self.emit(WorkerMessage("a", messages.Built(build.id, WELL, (entry,))))
+
     def stall(self, request):
         """Holds up the lookups of one key, as a shared file system may."""
         began, go_on, find = threading.Event(), threading.Event(), self.cache.find
@@ -115,9 +119,7 @@ def test_a_key_whose_build_ends_during_a_lookup_is_looked_up(script):
     began, go_on = script.stall(SECOND)
     script.job(FIRST, SECOND)
     assert began.wait(30)
-    script.emit(
-        WorkerMessage("a", messages.Built(build.id, WELL, (replace(caches.kernel("a"), path=FIRST.entry),)))
-    )
+    script.deliver(build)
     assert earlier.result(30).status == "built"
     go_on.set()
     assert script.next(messages.Build)[1].request.key == SECOND.key
@@ -128,8 +130,7 @@ def test_a_kernel_that_is_being_built_under_its_other_key_is_waited_for(script):
     _, build = script.next(messages.Build)
     later = script.job(OTHER)
     script.next(messages.Cancel)  # of the child that would have lowered it
-    entry = replace(caches.kernel("a"), path=FIRST.entry)
-    script.emit(WorkerMessage("a", messages.Built(build.id, WELL, (entry,))))
+    script.deliver(build)
     script.elaborate(OTHER)
     assert (earlier.result(30).status, later.result(30).status) == ("built", "cached")
     assert later.result().artifacts[0].path == script.cache.root / SECOND.entry
@@ -156,8 +157,7 @@ def test_a_key_that_is_built_from_start_to_end_during_a_lookup_is_not_built_agai
     for request, then in ((FIRST, lambda: (earlier.result(30), go_on.set())), (SECOND, lambda: None)):
         _, build = script.next(messages.Build)
         assert build.request.key == request.key
-        entry = replace(caches.kernel("a"), path=request.entry)
-        script.emit(WorkerMessage("a", messages.Built(build.id, WELL, (entry,))))
+        script.deliver(build)
         then()
     assert [artifact.status for artifact in later.result(30).artifacts] == ["cached", "built"]
 
@@ -195,17 +195,12 @@ def test_a_build_that_a_worker_holds_is_promoted_for_a_more_urgent_job(script):
     assert script.next(messages.Promote) == (worker, messages.Promote(build.id, 1))
 
 
-def deliver(script, build):
-    entry = replace(caches.kernel("a"), path=build.request.entry)
-    script.emit(WorkerMessage("a", messages.Built(build.id, WELL, (entry,))))
-
-
 def test_a_job_that_asks_under_both_keys_while_one_is_being_built_ends(script):
     earlier = script.job(ONE)
     _, build = script.next(messages.Build)
     later = script.job(OTHER, ONE)
-    deliver(script, script.next(messages.Build)[1])
-    deliver(script, build)
+    script.deliver(script.next(messages.Build)[1])
+    script.deliver(build)
     assert earlier.result(30).ok and [each.ok for each in later.result(30).artifacts] == [True, True]
 
 
@@ -216,7 +211,7 @@ def test_a_job_with_a_build_of_its_own_does_not_start_again_for_another_key(scri
     _, build = script.next(messages.Build)
     later = script.job(third, OTHER)
     for each in [script.next(messages.Build)[1] for _ in range(2)] + [build]:
-        deliver(script, each)
+        script.deliver(each)
     assert later.result(30).artifacts[0].status == "built"
 
 
@@ -235,7 +230,7 @@ def test_a_job_builds_for_itself_when_the_build_under_its_other_key_ends_badly(s
     script.next(messages.Cancel)
     script.emit(WorkerMessage("a", messages.Built(build.id, Outcome(status, "no"))))
     script.elaborate(OTHER)
-    deliver(script, script.next(messages.Build)[1])
+    script.deliver(script.next(messages.Build)[1])
     assert (earlier.result(30).status, later.result(30).status) == (status, "built")
 
 
@@ -244,5 +239,5 @@ def test_a_bug_in_the_last_steps_of_a_job_fails_it(script, monkeypatch, in_threa
     monkeypatch.setattr(remote_access, "to_push", lambda _: ["an entry"] if in_thread else 1 / 0)
     monkeypatch.setattr(remote_access, "push", lambda *_: 1 / 0)
     job = script.job(FIRST)
-    deliver(script, script.next(messages.Build)[1])
+    script.deliver(script.next(messages.Build)[1])
     assert isinstance(job.exception(30), ZeroDivisionError)
